@@ -7,6 +7,7 @@ DATA holds gsm8k/, banking77/ and shakespeare/. docs/speed.md describes the case
 """
 
 import argparse
+import functools
 import json
 import os
 import pickle
@@ -16,7 +17,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -95,14 +95,15 @@ def score(case: Case, folder: Path) -> tuple[float, float]:
     return total / sum(map(count, case.held_out)), flops
 
 
-def matmul_rate(precision: str, clock: Callable[[], float]) -> float:
+@functools.cache
+def matmul_rate(precision: str) -> float:
     size, dtype = 8192 if DEVICE == "cuda" else 1024, torch.bfloat16 if precision == "bf16" else torch.float32
     left, right = torch.randn(2, size, size, device=DEVICE).to(dtype)
     times = []
     for _ in range(40):
-        start = clock()
+        start = time.perf_counter()
         (left @ right)[0, 0].item()
-        times.append(clock() - start)
+        times.append(time.perf_counter() - start)
     return 2 * size**3 / min(times)
 
 
@@ -111,7 +112,9 @@ def run_case(key: str, case: Case, scratch: Path, options: Any) -> None:
     entries: list[tuple[str, str, dict[str, Any]]] = [("Surefoot", "defaults", {})]
     entries += [("Surefoot", each, dict([each.split("=", 1)])) for each in options.also]
     entries += [(case.peer, label, settings) for label, settings in case.peer_settings.items()]
-    limit, ours = matmul_rate(case.precision, time.perf_counter if options.clock == "wall" else time.process_time), 0.0
+    rates = {each: matmul_rate(each) for each in ([case.precision] if case.precision else ["bf16", "fp32"])}
+    case.precision = max(rates, key=rates.__getitem__)
+    limit, ours = rates[case.precision], 0.0
     for number, (name, label, settings) in enumerate(entries):
         if re.search(options.only, f"{name}, {label}"):
             got = contend(name, case, settings, scratch / f"{key}-{number}", options)

@@ -28,7 +28,8 @@ class Case:
     peer: str
     peer_settings: dict[str, dict[str, Any]]
     """By the name that the table gives them."""
-    precision: str = "bf16"
+    precision: str | None = None
+    """None: bf16 where the device multiplies matrices faster in it, else fp32."""
     ranks: int = 1
     lora: dict[str, Any] | None = None
     train: Rows = field(default_factory=list)

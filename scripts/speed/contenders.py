@@ -75,7 +75,8 @@ def run_trl(case: Case, settings: dict[str, Any], folder: Path, watch: Stopwatch
     import trl
 
     # With LoRA, TRL too gets to hold the frozen weights in bf16.
-    model = _load(case, settings, torch.bfloat16 if case.lora and settings else torch.float32)
+    frozen_in_bf16 = case.lora and settings and case.precision == "bf16"
+    model = _load(case, settings, torch.bfloat16 if frozen_in_bf16 else torch.float32)
     adapter = None
     if case.lora:
         size = {"r": case.lora["r"], "lora_alpha": case.lora["alpha"]}
