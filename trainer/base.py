@@ -75,7 +75,7 @@ class BaseTrainer:
         self.watchdog, self.requests, self.record = Watchdog(self.world, self.state), Requests(self.world), Record()
         self.data_fingerprint: str | None = None
         self.forward: Any = None
-        """A `CausalForward`: runs a transformers language model on the fast path, where that changes nothing."""
+        """Runs a transformers model on the fast path: for a language model, a `CausalForward`."""
         self.frozen: dict[str, FrozenModel] = {}
         self.one_at_a_time = False
         """Whether one of the models can take only a single example in a call."""
@@ -120,8 +120,7 @@ class BaseTrainer:
         self.blocks = self.find_blocks(self.model)
         freeze(self.model, args)
         self.lora: Any = Lora(self.model, self.blocks, args) if args.model.lora else None
-        if is_causal(self.model):
-            self.forward = CausalForward(self.model, max_seq_len=self.max_seq_len, fast=args.model.fast_path)
+        self.forward = self._build_forward()
         self.dtype = choose_dtype(args.train.precision, self.model, self.device)
         self.flop_counter = FlopCounter(self.model)
         for name, model in ({} if args.needs == "weights" else self.build_frozen_models()).items():
@@ -132,6 +131,11 @@ class BaseTrainer:
         self.compute_copies = prepare_model(self.initial_weights, self.blocks, args, self.layout, self.dtype)
         if self.lora:
             self.lora.check_pretrained(self.initial_weights.random)
+
+    def _build_forward(self) -> Any:
+        if not is_causal(self.model):
+            return None
+        return CausalForward(self.model, max_seq_len=self.max_seq_len, fast=self.args.model.fast_path)
 
     # What a model family may override
 
@@ -186,10 +190,11 @@ class BaseTrainer:
 
     def collate(self, examples: list[Example]) -> Batch:
         """Each field stacked and padded. For `self.forward`, `packed` holds the tokens without padding."""
-        if self.forward is not None or type(self).compute_loss is BaseTrainer.compute_loss:
+        causal = isinstance(self.forward, CausalForward)
+        if causal or type(self).compute_loss is BaseTrainer.compute_loss:
             examples = [as_language_example(example) for example in examples]
         batch = pad_examples(examples, getattr(self.tokenizer, "pad_token_id", None) or 0)
-        if self.forward is not None and "input_ids" in batch:
+        if causal and "input_ids" in batch:
             batch["packed"] = collate_tokens(examples)
         return batch
 

@@ -99,8 +99,8 @@ def score(case: Case, folder: Path) -> tuple[float, float]:
 def matmul_rate(precision: str) -> float:
     size, dtype = 8192 if DEVICE == "cuda" else 1024, torch.bfloat16 if precision == "bf16" else torch.float32
     left, right = torch.randn(2, size, size, device=DEVICE).to(dtype)
-    times = []
-    for _ in range(40):
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 2:
         start = time.perf_counter()
         (left @ right)[0, 0].item()
         times.append(time.perf_counter() - start)

@@ -5,16 +5,17 @@ from trainer.forward import attention
 from trainer.forward.attention import Boundaries, attend
 
 
-def masked_attention(query, key, value, lengths, window, scale):
+def masked_attention(query, key, value, lengths, window, scale, causal):
     owners = torch.repeat_interleave(torch.tensor(lengths))
     distance = torch.arange(len(owners))[:, None] - torch.arange(len(owners))
-    seen = (owners[:, None] == owners) & (distance >= 0) & (distance < (window or len(owners)))
+    reach = window or len(owners)
+    seen = (owners[:, None] == owners) & ((distance >= 0) & (distance < reach) if causal else distance.abs() <= reach)
     key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
     scores = (torch.einsum("qhd,khd->hqk", query, key) * scale).masked_fill(~seen, -torch.inf)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
 
 
-def errors(function, lengths, window, dtype, device="cpu", value_size=16, key_offset=0.0):
+def errors(function, lengths, window, dtype, device="cpu", value_size=16, key_offset=0.0, causal=True):
     """Relative errors of the output and the three gradients."""
     torch.manual_seed(0)
     total = sum(lengths)
@@ -22,8 +23,8 @@ def errors(function, lengths, window, dtype, device="cpu", value_size=16, key_of
     ours = [states.to(device, dtype).requires_grad_() for states in inputs]
     exact = [states.detach().to("cpu", torch.float64).requires_grad_() for states in ours]
     offsets = torch.tensor((0, *lengths)).cumsum(0).to(device, torch.int32)
-    actual = function(*ours, Boundaries(lengths, offsets, max(lengths), window), scale=0.3)
-    expected = masked_attention(*exact, lengths, window, 0.3)
+    actual = function(*ours, Boundaries(lengths, offsets, max(lengths), window, causal=causal), scale=0.3)
+    expected = masked_attention(*exact, lengths, window, 0.3, causal)
     upstream = torch.randn(expected.shape).to(dtype)
     actual, expected = (
         (output, *torch.autograd.grad(output, leaves, upstream.to(output)))
@@ -37,8 +38,17 @@ def errors(function, lengths, window, dtype, device="cpu", value_size=16, key_of
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
 @pytest.mark.parametrize("window", [None, 20])
 @pytest.mark.parametrize("lengths", [(1, 20, 21), (64, 64, 65, 3, 3, 130), (9, 9), (530,)])
-def test_attention_equals_a_masked_softmax(lengths, window, dtype, tolerance):
-    assert max(errors(attend, lengths, window, dtype)) < tolerance
+@pytest.mark.parametrize("causal", [True, False])
+def test_attention_equals_a_masked_softmax(lengths, window, dtype, tolerance, causal):
+    assert max(errors(attend, lengths, window, dtype, causal=causal)) < tolerance
+
+
+@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize("causal", [True, False])
+def test_the_padded_attention_of_a_gpu_equals_a_masked_softmax(window, causal, monkeypatch):
+    monkeypatch.setattr(attention, "device_kind", lambda device: "cuda")
+    monkeypatch.delattr(attention, "_same_length")
+    assert max(errors(attend, (20, 1, 33, 9), window, torch.float32, value_size=8, causal=causal)) < 1e-5
 
 
 def test_values_may_be_narrower_than_keys():
@@ -51,9 +61,10 @@ def test_large_scores_keep_their_precision_in_bf16():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 20])
-def test_variable_length_attention_equals_a_masked_softmax(window, monkeypatch):
+@pytest.mark.parametrize("causal", [True, False])
+def test_variable_length_attention_equals_a_masked_softmax(window, causal, monkeypatch):
     monkeypatch.delattr(attention, "_by_example")
-    assert max(errors(attend, (64, 1, 130, 21), window, torch.bfloat16, "cuda")) < 1e-2
+    assert max(errors(attend, (64, 1, 130, 21), window, torch.bfloat16, "cuda", causal=causal)) < 1e-2
 
 
 def test_torchs_variable_length_attention_accepts_our_arguments():

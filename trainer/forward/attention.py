@@ -1,4 +1,4 @@
-"""Causal attention within each example of a flat row."""
+"""Attention within each example of a flat row."""
 
 import inspect
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ from trainer.parallel.context import Context
 TAKES_GROUPED_KEYS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 LONGEST_BY_PRODUCTS = 2048
 """`_Products` keeps the probabilities, which at this length take about as much as the rest of a layer."""
+LONGEST_PADDED = 512
+"""Up to this length, a GPU is taken to lose more by a call for each example than by padding."""
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,22 @@ class Boundaries:
     longest: int
     """Kept apart so that compiled code need not depend on `lengths`."""
     window: int | None = None
-    """How many tokens a query sees, itself included."""
+    """How many tokens a query sees, itself included; unless `causal`, how many it sees on each side."""
     context: Context | None = None
     """Set if the model is given only some of the tokens."""
+    causal: bool = True
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """How many earlier and how many later tokens a query sees. -1 is all."""
+        if self.causal:
+            return -1 if self.window is None else self.window - 1, 0
+        return (-1, -1) if self.window is None else (self.window, self.window)
+
+    def band(self, length: int) -> Tensor:
+        """[queries, keys]: who sees whom in an example."""
+        earlier, later = (length if each < 0 else each for each in self.reach)
+        return self.offsets.new_ones(length, length, dtype=torch.bool).tril(later).triu(-earlier)
 
 
 def attend(
@@ -70,8 +85,7 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, sc
     else:
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
     offsets, longest = boundaries.offsets, boundaries.longest
-    earlier = -1 if boundaries.window is None else boundaries.window - 1
-    return varlen_attn(query, key, value, offsets, offsets, longest, longest, window_size=(earlier, 0), **options)
+    return varlen_attn(query, key, value, offsets, offsets, longest, longest, window_size=boundaries.reach, **options)
 
 
 @torch.compiler.disable  # Each batch has other lengths, and would be compiled anew.
@@ -81,20 +95,39 @@ def _by_example(
     """Neighbours of the same length go through as one batch."""
     runs = [(len(list(run)), length) for length, run in groupby(boundaries.lengths)]
     if len(runs) == 1:  # Splitting and joining would copy everything, forwards and backwards.
-        return _same_length(query, key, value, runs[0], boundaries.window, scale, dropout)
+        return _same_length(query, key, value, runs[0], boundaries, scale, dropout)
+    is_short = boundaries.longest <= min(LONGEST_PADDED, 4 * len(query) / len(boundaries.lengths))
+    if is_short and device_kind(query.device) == "cuda":
+        return _padded(query, key, value, boundaries, scale, dropout)
     sizes = [count * length for count, length in runs]
     parts = zip(query.split(sizes), key.split(sizes), value.split(sizes), runs, strict=True)
-    return torch.cat([_same_length(*part, boundaries.window, scale, dropout) for part in parts])
+    return torch.cat([_same_length(*part, boundaries, scale, dropout) for part in parts])
+
+
+def _padded(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, scale: float, dropout: float) -> Tensor:
+    starts, lengths, width = boundaries.offsets[:-1].long(), boundaries.offsets.diff().long(), boundaries.longest
+    owners = torch.repeat_interleave(lengths, output_size=len(query))
+    places = owners * width + torch.arange(len(query), device=query.device) - starts[owners]
+    real = torch.arange(width, device=query.device) < lengths[:, None]
+    mask = (real[:, None, :, None] == real[:, None, None, :]) & boundaries.band(width)  # No query may see nothing.
+
+    def pad(states: Tensor) -> Tensor:
+        states = states.repeat_interleave(query.shape[1] // states.shape[1], dim=1)  # Kernels with a mask want this.
+        padded = states.new_zeros(real.numel(), *states.shape[1:]).index_copy(0, places, states)
+        return padded.unflatten(0, real.shape).transpose(1, 2)
+
+    output = F.scaled_dot_product_attention(pad(query), pad(key), pad(value), mask, dropout, scale=scale)
+    return output.transpose(1, 2).flatten(0, 1).index_select(0, places)
 
 
 def _same_length(
-    query: Tensor, key: Tensor, value: Tensor, run: tuple[int, int], window: int | None, scale: float, dropout: float
+    query: Tensor, key: Tensor, value: Tensor, run: tuple[int, int], bounds: Boundaries, scale: float, dropout: float
 ) -> Tensor:
     count, length = run
     mask, on_cpu = None, device_kind(query.device) == "cpu"
-    if window is not None and window < length:
-        mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
-    elif on_cpu and query.dtype == torch.bfloat16 and not dropout and length <= LONGEST_BY_PRODUCTS:
+    if bounds.window is not None and bounds.window < length:
+        mask = bounds.band(length)
+    elif on_cpu and bounds.causal and query.dtype == torch.bfloat16 and not dropout and length <= LONGEST_BY_PRODUCTS:
         heads = key.shape[1]
         folded = (
             states.reshape(count, length, heads, -1).transpose(1, 2).reshape(count * heads, -1, states.shape[-1])
@@ -103,7 +136,8 @@ def _same_length(
         output = _Products.apply(*folded, scale)
         return output.view(count, heads, length, -1).transpose(1, 2).reshape(*query.shape[:2], -1)
     q, k, v = (states.unflatten(0, run).transpose(1, 2) for states in (query, key, value))
-    output = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=True)
+    causal = bounds.causal and mask is None
+    output = F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=True)
     return output.transpose(1, 2).flatten(0, 1)
 
 

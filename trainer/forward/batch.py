@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-IGNORED = -100
+from trainer.data import IGNORE
+from trainer.forward.shared_starts import find_shared_starts
 
 Batch = dict[str, Any]
 
@@ -15,26 +16,35 @@ Batch = dict[str, Any]
 def collate_tokens(examples: Sequence[Any]) -> Batch:
     """Join examples that have `input_ids` and unshifted `labels` into one row of T tokens.
 
-    `input_ids`, `position_ids` and `labels` are [1, T], and `lengths` is a tuple. The rest saves the forward pass
-    from asking the device: `owners` [T] is each token's example, `offsets` [examples + 1] is where each example
-    starts, and `predictors` [targets] holds the tokens whose successor is learnt.
+    `input_ids` and `labels` are [1, T]. The rest saves the forward pass from asking the device: `predictors` [targets]
+    holds the tokens whose successor is learnt, and the others come from `lay_out` and `find_shared_starts`.
     """
     lengths = tuple(len(example["input_ids"]) for example in examples)
     if not all(lengths) or lengths != tuple(len(example["labels"]) for example in examples):
         raise ValueError("An example needs at least one token, and one label for each token.")
     input_ids = np.concatenate([example["input_ids"] for example in examples], dtype=np.int64)
     labels = np.concatenate([example["labels"] for example in examples], dtype=np.int64)
-    offsets = np.cumsum((0, *lengths))
-    owners = np.repeat(np.arange(len(lengths)), lengths)
-    labels[offsets[:-1]] = IGNORED  # Nothing in its own example predicts a first token.
+    layout = lay_out(lengths)
+    offsets = layout["offsets"].numpy()
+    labels[offsets[:-1]] = IGNORE  # Nothing in its own example predicts a first token.
     return {
         "input_ids": torch.from_numpy(input_ids[None]),
-        "position_ids": torch.from_numpy((np.arange(len(owners)) - offsets[owners])[None]),
         "labels": torch.from_numpy(labels[None]),
+        "predictors": torch.from_numpy(np.flatnonzero(labels != IGNORE) - 1),
+        **layout,
+        **find_shared_starts(input_ids, offsets),
+    }
+
+
+def lay_out(lengths: tuple[int, ...]) -> Batch:
+    """Each token's `position_ids` [1, T] and example, `owners` [T]; and where each example starts, `offsets`."""
+    offsets = np.cumsum((0, *lengths))
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    return {
         "lengths": lengths,
+        "position_ids": torch.from_numpy((np.arange(len(owners)) - offsets[owners])[None]),
         "owners": torch.from_numpy(owners),
         "offsets": torch.from_numpy(offsets.astype(np.int32)),
-        "predictors": torch.from_numpy(np.flatnonzero(labels != IGNORED) - 1),
     }
 
 

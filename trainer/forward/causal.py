@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainer import dry_run
 from trainer.forward.batch import Batch, sum_by_example, target_ids, token_places
 from trainer.forward.call import Path, Result, call_model
 from trainer.forward.cross_entropy import summed_loss, token_losses
@@ -23,6 +24,7 @@ from trainer.forward.head import Head
 from trainer.forward.packing import set_attention
 from trainer.forward.probe import choose_path
 from trainer.forward.rotary import forget_lengths
+from trainer.forward.shared_starts import SharedStarts, draws_noise
 from trainer.loss import Loss
 from trainer.parallel.context import WHOLE_ROW
 
@@ -45,6 +47,8 @@ class CausalForward:
         fuse(inner, verdict.fusions)
         self._path, self._inner = verdict.path, inner
         inner.context_obstacle = verdict.context_obstacle
+        # A plan must hold for the batch in which nothing is shared.
+        self._shares_starts = not (verdict.context_obstacle or dry_run.target)
         self.packed, self.chunked = verdict.path.packed, verdict.path.chunked
         self.one_at_a_time = verdict.one_at_a_time
         """Whether a batch must hold a single example."""
@@ -66,7 +70,7 @@ class CausalForward:
 
     def loss(self, batch: Batch, **inputs: Any) -> Loss:
         """The summed cross-entropy of the targets and, for a mixture of experts, the balance loss."""
-        path = self._choose(inputs)
+        path = self._choose(batch, inputs)
         context = path.context
 
         def finish(hidden: Tensor, head: Head, output: Any) -> tuple[Tensor, dict[str, Tensor]]:
@@ -78,43 +82,44 @@ class CausalForward:
             return total, {"balance_loss": self._coefficient * balance_loss(routers, self._top_k, batch, context)}
 
         options = {"output_router_logits": True} if self._coefficient else {}
-        return Loss(*self._call(batch, finish, inputs, **options))
+        return Loss(*self._call(path, batch, finish, **inputs, **options))
 
     def log_probs(self, batch: Batch, **inputs: Any) -> Tensor:
         """[examples]: the summed log-probability of each example's targets."""
-        context = self._choose(inputs).context
+        path = self._choose(batch, inputs)
+        context = path.context
 
-        def finish(hidden: Tensor, head: Head) -> Tensor:
+        def finish(hidden: Tensor, head: Head, _output: Any) -> Tensor:
             losses = token_losses(context.part(hidden), head, context.part(target_ids(batch)), self.vocabulary)
             return context.add(sum_by_example({**batch, "predictors": context.part(batch["predictors"])}, -losses))
 
-        return self.with_head(batch, finish, **inputs)
+        return self._call(path, batch, finish, **inputs)
 
     def with_head(self, batch: Batch, function: Callable[[Tensor, Head], Result], **inputs: Any) -> Result:
         """`function(hidden, head)`: `hidden` has a row for each target, and `head` turns rows into fp32 logits.
 
         `head` works only inside `function`, which returns tensors: bare, or in a tuple, dict or dataclass.
         """
-        return self._call(batch, lambda hidden, head, _: function(hidden, head), inputs)
+        return self._call(self._choose(batch, inputs), batch, lambda hidden, head, _: function(hidden, head), **inputs)
 
-    def _choose(self, inputs: dict[str, Any]) -> Path:
+    def _choose(self, batch: Batch, inputs: dict[str, Any]) -> Path:
         # The probe saw text alone. Images can bring masks and positions of their own.
         if inputs:
             return replace(self._path, packed=False)
-        return replace(self._path, context=getattr(self._inner, "token_context", WHOLE_ROW))
+        context = getattr(self._inner, "token_context", WHOLE_ROW)
+        if context is WHOLE_ROW and self._shares_starts and "copies" in batch and not draws_noise(self.model):
+            context = SharedStarts(batch)
+        return replace(self._path, context=context)
 
-    def _call(
-        self, batch: Batch, finish: Callable[[Tensor, Head, Any], Result], inputs: dict[str, Any], **options: Any
-    ) -> Result:
+    def _call(self, path: Path, batch: Batch, finish: Callable[[Tensor, Head, Any], Result], **inputs: Any) -> Result:
         if self.one_at_a_time:
             if len(batch["lengths"]) > 1:
                 raise ValueError(f"This model takes one example at a time, and the batch has {len(batch['lengths'])}.")
             forget_lengths(self.model)
-        path = self._choose(inputs)
         if self._counter is None or not self.count_experts:
-            return call_model(self.model, path, batch, finish, **inputs, **options)
-        self._counter.tokens = token_places(batch, path.packed)[: path.context.count(len(batch["owners"]))]
+            return call_model(self.model, path, batch, finish, **inputs)
+        self._counter.tokens = path.context.real(token_places(batch, path.packed))
         try:
-            return call_model(self.model, path, batch, finish, **inputs, **options)
+            return call_model(self.model, path, batch, finish, **inputs)
         finally:
             self._counter.tokens = None

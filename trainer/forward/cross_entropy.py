@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from trainer import dry_run
-from trainer.forward.batch import IGNORED
+from trainer.data import IGNORE
 from trainer.forward.head import Head, chunk_rows, divided_vocabulary, in_chunks, is_plain_linear
 from trainer.parallel.layers import Columns
 
@@ -46,7 +46,7 @@ def summed_loss(hidden: Tensor, head: Head, targets: Tensor, vocabulary: int) ->
 def _own_targets(targets: Tensor, divided: Columns) -> Tensor:
     """As places in this rank's part of the vocabulary. Those of other ranks are ignored."""
     start, length = divided.team.span(divided.layer.out_features)
-    return (targets - start).masked_fill((targets < start) | (targets >= start + length), IGNORED)
+    return (targets - start).masked_fill((targets < start) | (targets >= start + length), IGNORE)
 
 
 def _log_sum_exp(logits: Tensor, divided: Columns) -> Tensor:
@@ -113,7 +113,7 @@ def _score(logits: Tensor, targets: Tensor, head: Head, divided: Columns | None,
     own = _own_targets(targets, divided) if divided else targets
     loss = F.nll_loss(log_probs, own, reduction="sum")
     if differentiate:
-        learnt, here = ((each != IGNORED)[:, None].float() for each in (targets, own))
+        learnt, here = ((each != IGNORE)[:, None].float() for each in (targets, own))
         gradient = log_probs.exp_().scatter_add_(1, own.clamp(min=0)[:, None], -here)
         if head.cap is not None:
             gradient *= 1 - (final / head.cap).square_()

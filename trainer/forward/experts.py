@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.data import IGNORE
 from trainer.errors import UserError
-from trainer.forward.batch import IGNORED, Batch, token_places
+from trainer.forward.batch import Batch, token_places
 from trainer.parallel.context import WHOLE_ROW, Context
 
 
@@ -67,7 +68,7 @@ def balance_loss(router_logits: Sequence[Tensor], top_k: int, batch: Batch, cont
 
     shares, means = (context.join(each.mean(0), len(owners)) for each in (choices, probabilities))
     products = (by_example(shares) * by_example(means)).sum(-1)
-    targets = by_example((batch["labels"][0] != IGNORED).float())
+    targets = by_example((batch["labels"][0] != IGNORE).float())
     return experts * (products / batch["offsets"].diff().float().square() * targets).sum()
 
 

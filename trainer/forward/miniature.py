@@ -17,7 +17,7 @@ LIMITS = {
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|n_inner|d?_?ff|(q|kv)_lora_rank": 8,
     r"linear_num_(key_|value_)?heads": 2,
     r"linear_(key_|value_)?head_dim": 16,
-    r".*window(_size)?|attention_chunk_size|floor_scale|log_scaling_n_floor": 4,
+    r".*window(_size)?|local_attention|attention_chunk_size|floor_scale|log_scaling_n_floor": 4,
     r"(mamba_)?chunk_size|(mamba_d_|ssm_)state(_size)?|state_size": 8,
     r"attn_logit_softcapping": 1.0,
 }

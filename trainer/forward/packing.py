@@ -18,8 +18,22 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from trainer.forward.attention import Boundaries, attend, attend_in_context
 
 PREFIX = "surefoot_"
+ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 _current: ContextVar[Callable[[int | None], Boundaries] | None] = ContextVar("boundaries", default=None)
+
+
+def packing_obstacle(config: Any, model: Any) -> str | None:
+    """What rules packed calls out before any is tried."""
+    if others := set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYERS:
+        return f"it has layers of type {', '.join(sorted(others))}"
+    return None if model._can_set_attn_implementation() else "it has no attention that can be told where examples end"
+
+
+def ordinary_attention(model: Any) -> str:
+    """The attention for calls that are not packed."""
+    own = model.config.get_text_config()._attn_implementation.removeprefix(PREFIX)
+    return "sdpa" if own != "eager" and model._supports_sdpa else "eager"
 
 
 def set_attention(model: Any, name: str) -> None:

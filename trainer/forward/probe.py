@@ -1,33 +1,23 @@
-"""Finds the fastest path that gives a model's own results, by trying each on a miniature of it."""
+"""Finds the fastest path that gives a language model's own results, by trying each on a miniature of it."""
 
-import random
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
-import numpy as np
 import torch
-import transformers
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from trainer.forward.batch import collate_tokens
 from trainer.forward.call import Path, call_model
 from trainer.forward.fused import Forward, prove_fusions
 from trainer.forward.head import Head
 from trainer.forward.miniature import build_miniature
-from trainer.forward.packing import PREFIX, set_attention
+from trainer.forward.packing import PREFIX, ordinary_attention, packing_obstacle, set_attention
 from trainer.forward.rotary import depends_on_length, forget_lengths
+from trainer.forward.trial import agree, first_line, isolated, trial_rows
 from trainer.parallel.context import Context
 
-# Each fits the miniature's positions and together they do not. Some pass its window, and two are run as one batch.
-LENGTHS = (7, 13, 13, 3)
 ONE_BY_ONE: list[tuple[int, ...]] = [(0,), (1,)]
-TOLERANCE = 1e-4
-ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
@@ -42,7 +32,7 @@ class Verdict:
     reasons: list[str] = field(default_factory=list)
     """Why it is not the fastest path."""
     context_obstacle: str | None = "it runs on the padded path"
-    """Why ranks cannot divide a row's tokens among them, if they cannot."""
+    """Why it must be given all of a row's tokens in order, if it must."""
 
 
 def choose_path(model: Any, max_seq_len: int, fast: bool) -> Verdict:
@@ -55,10 +45,10 @@ def choose_path(model: Any, max_seq_len: int, fast: bool) -> Verdict:
         verdict.reasons.append("the fast path is turned off")
         return verdict
     try:
-        with _isolated():
+        with isolated():
             return _Probe(model, verdict.one_at_a_time).judge(replace(verdict, reasons=[*verdict.reasons]))
     except Exception as error:
-        verdict.reasons.append(f"the fast path could not be checked: {_first_line(error)}")
+        verdict.reasons.append(f"the fast path could not be checked: {first_line(error)}")
         return verdict
 
 
@@ -67,11 +57,9 @@ class _Probe:
 
     def __init__(self, model: Any, one_at_a_time: bool) -> None:
         self.config = model.config.get_text_config()
-        own = self.config._attn_implementation.removeprefix(PREFIX)
-        self.ordinary = "sdpa" if own != "eager" and model._supports_sdpa else "eager"
+        self.ordinary = ordinary_attention(model)
         self.small = build_miniature(model, "eager")
-        # Tokens repeat, as they do in text: sparse attention may break its ties differently under padding.
-        self.rows = [torch.randint(2, min(7, self.config.vocab_size), (length,)) for length in LENGTHS]
+        self.rows = trial_rows(self.config)
         self.alone = [self._alone(row).logits[0, :-1] for row in self.rows]
         # Without padding, a model may drop its mask and take another branch.
         self.groups = ONE_BY_ONE if one_at_a_time else [(0, 1, 2, 3), (1, 2)]
@@ -98,10 +86,8 @@ class _Probe:
         return verdict
 
     def _unpackable(self) -> str | None:
-        if others := set(getattr(self.config, "layer_types", None) or ()) - ATTENTION_LAYERS:
-            return f"it has layers of type {', '.join(sorted(others))}"
-        if not self.small._can_set_attn_implementation():
-            return "it has no attention that can be told where examples end"
+        if reason := packing_obstacle(self.config, self.small):
+            return reason
         difference = self._difference(Path(packed=True), PREFIX + self.ordinary)
         return difference and f"without padding {difference}"
 
@@ -126,8 +112,8 @@ class _Probe:
             try:
                 logits = call_model(self.small, path, batch, lambda hidden, head, _: head(hidden))
             except Exception as error:
-                return f"it cannot run: {_first_line(error)}"
-            if not _close(logits, torch.cat([self.alone[i] for i in group])):
+                return f"it cannot run: {first_line(error)}"
+            if not agree(logits, torch.cat([self.alone[i] for i in group])):
                 return "its results change"
         return None
 
@@ -148,7 +134,7 @@ class _Probe:
         factors = [value for name in SCALES if (value := getattr(self.config, name, None))]
         caps = [value for name in CAPS if (value := getattr(self.config, name, None))]
         changes = product([1.0, *factors, *(1 / factor for factor in factors)], [None, *caps])
-        return [(scale, cap) for scale, cap in changes if _close(Head(layer, scale, cap).finish(raw), final)]
+        return [(scale, cap) for scale, cap in changes if agree(Head(layer, scale, cap).finish(raw), final)]
 
 
 class _Reversed(Context):
@@ -159,33 +145,3 @@ class _Reversed(Context):
 
     def join(self, own: Tensor, total: int) -> Tensor:
         return own.flip(0)
-
-
-def _close(actual: Tensor, expected: Tensor) -> bool:
-    return actual.shape == expected.shape and bool((actual - expected).abs().max() < TOLERANCE * expected.std())
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
-
-
-@contextmanager
-def _isolated() -> Iterator[None]:
-    """Real tensors, the same random numbers in every process and none of the run's, and no warnings."""
-    python, numpy, verbosity = random.getstate(), np.random.get_state(), transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    try:
-        with (
-            unset_fake_temporarily(),
-            torch.device("cpu"),
-            torch.random.fork_rng(devices=[]),
-            torch.no_grad(),
-            warnings.catch_warnings(),
-        ):
-            warnings.simplefilter("ignore")
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        transformers.logging.set_verbosity(verbosity)

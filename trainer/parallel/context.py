@@ -32,9 +32,9 @@ class Context:
     def attend(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor, total: int) -> Tensor:
         return self.take(attention(*(self.join(states, total) for states in (query, key, value))))
 
-    def count(self, total: int) -> int:
-        """How many real tokens this rank has. They come first."""
-        return total
+    def real(self, places: Tensor) -> Tensor:
+        """Given the places of a row's real tokens, those of this rank's among the tokens that it holds."""
+        return places
 
     def part(self, rows: Tensor) -> Tensor:
         """This rank's share of work that every rank could do. It may be empty."""
@@ -77,8 +77,8 @@ class DividedContext(Context):
         output = F.pad(output, (0, 0, 0, 0, 0, own * team.size - total)).unflatten(0, (team.size, own))
         return team.exchange(output).transpose(0, 1).flatten(1, 2)
 
-    def count(self, total: int) -> int:
-        return self.team.span(total)[1]
+    def real(self, places: Tensor) -> Tensor:
+        return places[: self.team.span(len(places))[1]]
 
     def part(self, rows: Tensor) -> Tensor:
         return self.team.part(rows)

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from trainer import BaseTrainer, Batch, Example, Loss, Row, RowError, setting
+from trainer.forward.batch import lay_out
+from trainer.forward.classifier import ClassifierForward
 from trainer.tasks.labels import Labels, find_labels
 
 
@@ -42,6 +44,9 @@ class SequenceClassificationTrainer(BaseTrainer):
     def build_model(self) -> nn.Module:
         return self.empty_model(AutoModelForSequenceClassification)
 
+    def _build_forward(self) -> ClassifierForward:
+        return ClassifierForward(self.model, max_seq_len=self.max_seq_len, fast=self.args.model.fast_path)
+
     def encode(self, row: Row) -> Example:
         if "text" not in row or "label" not in row:
             row.refuse(("text", "label"))
@@ -60,9 +65,12 @@ class SequenceClassificationTrainer(BaseTrainer):
     def encoding_settings(self) -> dict[str, Any]:
         return {**super().encoding_settings(), "ids": self.labels.known}
 
+    def collate(self, examples: list[Example]) -> Batch:
+        return {**super().collate(examples), "layout": lay_out(tuple(len(each["input_ids"]) for each in examples))}
+
     def compute_loss(self, batch: Batch) -> Loss:
-        inputs = {name: value for name, value in batch.items() if name != "labels"}
-        logits = self.model(**inputs).logits.float()
+        inputs = {name: value for name, value in batch.items() if name not in ("labels", "layout")}
+        logits = self.forward.logits(inputs, batch["layout"]).float()
         true, chosen = (F.one_hot(ids, logits.shape[-1]) for ids in (batch["labels"], logits.argmax(-1)))
         # The confusion matrix's diagonal and its two margins: all that F1 needs, and small for any number of classes.
         confusion = torch.stack([true * chosen, true, chosen]).sum(1)

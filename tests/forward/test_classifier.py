@@ -1,0 +1,130 @@
+import copy
+
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from tests.architectures import ARCHITECTURES
+from tests.forward.reference import assert_same_gradients, gradients, make_examples
+from trainer import Example
+from trainer.forward.batch import lay_out
+from trainer.forward.classifier import ClassifierForward
+from trainer.model.blocks import recompute_in_backward, transformer_blocks
+from trainer.step.collate import pad_examples
+
+TOKENS = dict(vocab_size=64, initializer_range=0.2, max_position_embeddings=64)
+BERT = dict(TOKENS, hidden_size=32, intermediate_size=48, num_hidden_layers=3, num_attention_heads=4)
+MODERN = dict(BERT, model_type="modernbert", local_attention=12, global_attn_every_n_layers=2)
+MODERN |= dict(bos_token_id=1, eos_token_id=2, cls_token_id=1, sep_token_id=2)
+MODELS = {
+    "bert": (dict(BERT, model_type="bert"), "packed"),
+    "roberta": (dict(BERT, model_type="roberta", type_vocab_size=2), "packed"),
+    "distilbert": (dict(TOKENS, model_type="distilbert", dim=32, hidden_dim=48, n_layers=3, n_heads=4), "packed"),
+    "one_block": (dict(BERT, model_type="electra", num_hidden_layers=1, embedding_size=16), "packed"),
+    "windows": (MODERN, "packed"),
+    "mean_pooling": (dict(MODERN, classifier_pooling="mean"), "packed"),
+    "gpt2": (ARCHITECTURES["gpt2"], "packed"),
+    "sliding_window": (ARCHITECTURES["sliding_window"], "packed"),
+    "mixtral": (ARCHITECTURES["mixtral"], "packed"),
+    "deberta": (dict(BERT, model_type="deberta-v2", pooler_hidden_size=32, relative_attention=True), "padded"),
+    "albert": (dict(BERT, model_type="albert", embedding_size=16), "padded"),
+    "alibi": (ARCHITECTURES["alibi"], "padded"),
+    "long_rope": (ARCHITECTURES["long_rope"], "alone"),
+    "convolution": (dict(BERT, model_type="convbert", embedding_size=32), "alone"),
+}
+
+
+def build(name):
+    config = AutoConfig.for_model(**copy.deepcopy(MODELS[name][0]) | dict(num_labels=3, pad_token_id=0))
+    torch.manual_seed(0)
+    return AutoModelForSequenceClassification.from_config(config).eval()
+
+
+def examples_for(name):
+    rows = [{"input_ids": each["input_ids"]} for each in make_examples()]
+    if name in ("bert", "roberta", "distilbert"):  # the last has no use for them
+        rows = [{**row, "token_type_ids": row["input_ids"] % 2} for row in rows]
+    return [Example(row, len(row["input_ids"])) for row in rows]
+
+
+def logits_of(forward, examples):
+    return forward.logits(pad_examples(examples, 0), lay_out(tuple(each.length for each in examples)))
+
+
+def assert_trains_like(reference, forward, examples):
+    groups = [[each] for each in examples] if forward.one_at_a_time else [examples]
+    actual = torch.cat([logits_of(forward, group) for group in groups])
+    expected = torch.cat([reference(**pad_examples([each], 0)).logits for each in examples])
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+    sum(F.cross_entropy(logits, torch.arange(len(examples)) % 3) for logits in (actual, expected)).backward()
+    assert_same_gradients(gradients(forward.model), gradients(reference))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_and_gradients_equal_those_of_each_example_alone(name):
+    forward = ClassifierForward(build(name), max_seq_len=64)
+    assert ("alone" if forward.one_at_a_time else "packed" if forward.packed else "padded") == MODELS[name][1]
+    assert_trains_like(build(name), forward, examples_for(name))
+
+
+@pytest.mark.parametrize("recompute, compiled", [(True, False), (False, True), (True, True)])
+def test_recomputed_and_compiled_blocks_give_the_same_gradients(recompute, compiled):
+    forward = ClassifierForward(build("windows"), max_seq_len=64)
+    torch.compiler.reset()
+    for block in transformer_blocks(forward.model):
+        if recompute:
+            recompute_in_backward(block)
+        if compiled:
+            block.compile(backend="eager")
+    assert_trains_like(build("windows"), forward, examples_for("windows"))
+
+
+def test_adapters_get_the_right_gradients():
+    def adapted():
+        settings = peft.LoraConfig(target_modules=["query", "value", "dense"], init_lora_weights=False)
+        return peft.inject_adapter_in_model(settings, build("bert"))
+
+    forward = ClassifierForward(adapted(), max_seq_len=64)
+    assert forward.packed
+    assert_trains_like(adapted(), forward, examples_for("bert"))
+
+
+def test_blocks_skip_the_padding_and_the_last_one_all_that_the_head_does_not_read():
+    forward, examples = ClassifierForward(build("distilbert"), max_seq_len=64), examples_for("distilbert")
+    with FlopCounterMode(display=False) as counter:
+        logits_of(forward, examples)
+    tokens, block, keys_and_values = sum(each.length for each in examples), 4 * 32 * 32 + 2 * 32 * 48, 2 * 32 * 32
+    by_token, by_example = 2 * block + keys_and_values, block - keys_and_values + 32 * 32 + 32 * 3
+    assert counter.get_flop_counts()["Global"][torch.ops.aten.addmm] == 2 * (tokens * by_token + 6 * by_example)
+
+
+def test_the_model_still_runs_and_saves_as_usual(tmp_path):
+    forward, examples = ClassifierForward(build("bert"), max_seq_len=64), examples_for("bert")
+    logits_of(forward, examples)
+    inputs = {**pad_examples(examples, 0), "output_hidden_states": True}
+    torch.testing.assert_close(forward.model(**inputs).hidden_states, build("bert")(**inputs).hidden_states)
+    forward.model.save_pretrained(tmp_path)
+    assert "surefoot" not in (tmp_path / "config.json").read_text()
+    assert not ClassifierForward(build("bert"), max_seq_len=64, fast=False).packed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("training", [False, True])
+def test_cuda_gives_the_same_logits_without_waiting_for_the_device(training):
+    examples = examples_for("windows")
+    expected = logits_of(ClassifierForward(build("windows"), max_seq_len=64), examples)
+    model = build("windows").to("cuda", torch.bfloat16).train(training)
+    for block in transformer_blocks(model):
+        block.attn.attention_dropout = 1e-9  # which rules flash attention out
+    forward = ClassifierForward(model, max_seq_len=64)
+    parts = pad_examples(examples, 0), lay_out(tuple(each.length for each in examples))
+    parts = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cuda, parts)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = forward.logits(*parts)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(actual.float().cpu(), expected, rtol=0, atol=0.1 * expected.abs().max().item())
