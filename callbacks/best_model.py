@@ -99,24 +99,8 @@ class BestModel(Callback):
         trainer, loaders = self.trainer, self.trainer.eval_dataloaders
         if loaders and self.metric in ("eval/loss", *(f"eval/{name}/loss" for name in loaders)):
             return
-        trainer.eval_dataloaders = {name: _FirstStep(loader) for name, loader in loaders.items()}  # type: ignore[misc]
+        trainer.most_eval_steps = 1
         try:
             self._pick(trainer.evaluate())
         finally:
-            trainer.eval_dataloaders = loaders
-
-
-class _FirstStep:
-    """A loader that claims to have one step."""
-
-    def __init__(self, loader: Any) -> None:
-        self.loader = loader
-
-    def __len__(self) -> int:
-        return min(1, len(self.loader))
-
-    def __iter__(self) -> Any:
-        return iter(self.loader)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.loader, name)
+            trainer.most_eval_steps = None

@@ -16,7 +16,7 @@ class Checkpointer(Callback):
     """Resume from the newest sound checkpoint; save by steps, by minutes and at the last step."""
 
     def on_init_end(self, state: TrainerState, **kwargs: Any) -> None:
-        self.trainer.resume_from = self.trainer.run.find_checkpoint()
+        self.trainer.resume_from = self.trainer.run.saves.find_checkpoint()
 
     def on_train_begin(self, state: TrainerState, **kwargs: Any) -> None:
         self.saved_at = time.monotonic()

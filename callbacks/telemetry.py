@@ -35,7 +35,7 @@ class Telemetry(Callback):
             except ImportError:
                 problem = "needs nvidia-ml-py. Run `pip install nvidia-ml-py`, or set it to false."
                 raise trainer.args.error("telemetry.gpu_sensors", problem) from None
-        blocks = trainer.find_blocks(trainer.model) if trainer.world_size > 1 else []
+        blocks = trainer.blocks if trainer.world_size > 1 else []
         self.timer = PassTimer(trainer.device, trainer.model, blocks)
         self.named: set[int] = set()
         self.on_load(state)

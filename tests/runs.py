@@ -14,11 +14,13 @@ from trainer import BaseTrainer, load_config
 from trainer.parallel.tensors import whole
 
 
-def write_rows(path, count=11, seed=0, longest=40):
-    """Examples of uneven lengths, with uneven shares of labelled tokens."""
+def write_rows(path, count=11, seed=0, longest=40, alike=0):
+    """Examples of uneven lengths, with uneven shares of labelled tokens. The first `alike` of them start alike."""
     draw, rows = random.Random(seed), []
     for _ in range(count):
         ids = [draw.randrange(3, VOCABULARY) for _ in range(draw.randint(4, longest))]
+        if 0 < len(rows) < alike:
+            ids = (rows[0]["input_ids"][:8] + ids[8:] + ids)[: len(ids)]
         prompt = draw.randint(1, len(ids) - 1)
         rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -49,7 +49,7 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def rows(home):
-    return write_rows(home / "rows.jsonl")
+    return write_rows(home / "rows.jsonl", alike=BATCH)
 
 
 class Gated(BaseTrainer):

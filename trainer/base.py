@@ -79,6 +79,10 @@ class BaseTrainer:
         self.frozen: dict[str, FrozenModel] = {}
         self.one_at_a_time = False
         """Whether one of the models can take only a single example in a call."""
+        self.step: Any = None
+        """The `Step` that is under way, or the last one."""
+        self.most_eval_steps: int | None = None
+        """Cuts each evaluation set short, where an evaluation is only being tried."""
 
         seed_all(args.train.seed)  # alike on all ranks, until the model is built
         self.tokenizer = self.build_tokenizer()
@@ -86,6 +90,8 @@ class BaseTrainer:
         self.max_seq_len = choose_max_seq_len(args, self.model_config)
         if args.needs == "run":
             self._set_up_run(callbacks or ())
+        elif args.needs == "step":
+            self._set_up_step()
         elif args.needs != "tokenizer":
             self._set_up_model()
 
@@ -95,14 +101,7 @@ class BaseTrainer:
         planned = plan_callbacks(args, callbacks)
         find_optimizer(args)
         self.run = Run(self)
-        self.train_dataloader = self.build_dataloader(args.data.train, train=True)
-        self.eval_dataloaders = self.build_eval_dataloaders()
-        self.data_fingerprint = self.train_dataloader.fingerprint
-        epochs = args.train.num_epochs or 1
-        self.state.max_steps = args.train.max_steps or self.train_dataloader.count_steps(epochs) or 0
-        self._set_up_model()
-        self.optimizer = self.build_optimizer()
-        self.lr_scheduler = self.build_scheduler()
+        self._set_up_step()
         self.boundary = Boundary(self.train_dataloader, self.model, self.state)
         seed_rank(args.train.seed, 0, self.layout.data_rank)
         self.resume_from: Path | None = None
@@ -111,6 +110,17 @@ class BaseTrainer:
         self.callbacks = self.hooks.callbacks
         self.hooks.call("on_init_end")
         self._built = True
+
+    def _set_up_step(self) -> None:
+        args = self.args
+        self.train_dataloader = self.build_dataloader(args.data.train, train=True)
+        self.eval_dataloaders = self.build_eval_dataloaders() if args.needs == "run" else {}
+        self.data_fingerprint = self.train_dataloader.fingerprint
+        epochs = args.train.num_epochs or 1
+        self.state.max_steps = args.train.max_steps or self.train_dataloader.count_steps(epochs) or 0
+        self._set_up_model()
+        self.optimizer = self.build_optimizer()
+        self.lr_scheduler = self.build_scheduler()
 
     def _set_up_model(self) -> None:
         args = self.args
@@ -223,7 +233,7 @@ class BaseTrainer:
         return weights
 
     def count_flops(self, step: Step) -> tuple[float, float]:
-        """The FLOPs of this rank's examples in a step: as really done, and by the 6N convention."""
+        """The FLOPs of this rank's examples in a step: as each alone needs, and by the 6N convention."""
         return self.flop_counter(step.lengths, step.own_targets), self.flop_counter.six_n(sum(step.lengths))
 
     def build_optimizer(self) -> Optimizer:
@@ -240,12 +250,16 @@ class BaseTrainer:
         return StepLoader(dataset, self.args, max_seq_len=self.max_seq_len, prepare=self.prepare, train=train, **place)
 
     def build_eval_dataloaders(self) -> dict[str, StepLoader]:
-        return {name: self.build_dataloader(source, train=False) for name, source in data.eval_sets(self.args).items()}
+        sets = self.args.data.named_eval_sets()
+        return {name: self.build_dataloader(source, train=False) for name, source in sets.items()}
 
     def prepare(self, sequences: list[list[Example]]) -> list[MicroBatch]:
         """This rank's sequences of one step, as forward passes. Runs in the loader's workers, if there are any."""
-        batches = [self.collate([self.transform(example) for example in group]) for group in self._group(sequences)]
-        return [MicroBatch(batch, self.count_targets(batch)) for batch in batches]
+        return [self._micro_batch(group) for group in self._group(sequences)]
+
+    def _micro_batch(self, examples: list[Example]) -> MicroBatch:
+        batch = self.collate([self.transform(example) for example in examples])
+        return MicroBatch(batch, self.count_targets(batch))
 
     def _group(self, sequences: list[list[Example]]) -> list[list[Example]]:
         size, device = self.args.train.micro_batch_size, device_kind(self.device)
@@ -273,8 +287,8 @@ class BaseTrainer:
         self.hooks.begin_epoch()
         while state.epoch_phase == "during" and not self.run.reason_to_end():
             self._train_step(shares)
-            if self.run.wants_rollback():
-                self.run.roll_back()
+            if self.run.bad_steps.wants_rollback():
+                self.run.bad_steps.roll_back()
                 return False
             self._after_step()
         self.hooks.call("on_epoch_end", completed=state.epoch_phase == "after")
@@ -313,10 +327,10 @@ class BaseTrainer:
         mark("optimizer")
         self.log({"grad_norm": grad_norm, "lr": self.optimizer.param_groups[0]["lr"], "tokens": step.tokens})
         reshard(self.model)
-        if updated := self.run.judge_update(**figures):
+        if updated := self.run.bad_steps.judge_update(**figures):
             self.optimizer.step()
         self.model.zero_grad()
-        if self.run.wants_rollback():
+        if self.run.bad_steps.wants_rollback():
             return
         self.lr_scheduler.step()
         state.count_step(step.tokens, step.ends_epoch)
@@ -361,12 +375,12 @@ class BaseTrainer:
         if self._current_step() > self.state.global_step:
             raise RuntimeError("A checkpoint from the middle of a step could not be resumed. Call request_save().")
         self._catch_up()
-        self.run.save(background=False)
+        self.run.saves.save(background=False)
         return self.run.checkpoints.path(self.state.global_step)
 
     def load_checkpoint(self, path: str | Path) -> None:
         """Verify and load a checkpoint. `train` then goes on from it."""
-        self.run.load(Path(path))
+        self.run.saves.load(Path(path))
 
     def export(self, path: str | Path) -> Path:
         """Write a folder that transformers, or for an adapter peft, loads alone."""
@@ -380,7 +394,7 @@ class BaseTrainer:
     def _catch_up(self) -> None:
         """Before `train`, the run's weights are those of its checkpoint, not the initial ones."""
         if self._built:
-            self.run.resume()
+            self.run.saves.resume()
 
     # For any one rank to call: all ranks agree on a request before the loop acts on it
 
@@ -407,5 +421,4 @@ class BaseTrainer:
         self.requests.ask("rollback", (self._current_step(), reason or "a callback asked for it"))
 
     def _current_step(self) -> int:
-        step = getattr(self, "step", None)
-        return self.state.global_step if step is None else step.number
+        return self.state.global_step if self.step is None else self.step.number

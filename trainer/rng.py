@@ -1,6 +1,5 @@
 """The global random generators of Python, numpy and torch, as one."""
 
-import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer.data import order
 
-def derive_seed(*parts: object) -> int:
+
+def derive_seed(*parts: int | str) -> int:
     """A seed that depends on all of `parts`, the same in every process and release."""
-    return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:7], "little")
+    return order.derive_seed(*parts) % 2**56
 
 
 def seed_all(seed: int) -> None:

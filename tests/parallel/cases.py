@@ -15,7 +15,7 @@ from trainer.parallel.tensors import local_part
 
 # Three steps. No number of ranks divides a batch. The last has one row, so that some ranks run a spare batch, and that
 # row has two tokens, so that some ranks get no token or no target of it.
-ROWS, BATCH = [*write_rows(os.devnull, 6), {"input_ids": [7, 63], "labels": [-100, 63]}], 3
+ROWS, BATCH = [*write_rows(os.devnull, 6, alike=3), {"input_ids": [7, 63], "labels": [-100, 63]}], 3
 # No number of ranks divides this vocabulary either. The padding token, which gets no gradient, is in its second half.
 ODD = dict(vocab_size=67, pad_token_id=40)
 MODELS = {
@@ -59,7 +59,7 @@ def run(home, model, layout, name=None, *, save=False, kind=BaseTrainer, **chang
     """Train, and return the weights, the records, and each weight's placements and local shape."""
     trainer = kind(make_recipe(home, name or f"{model}-{layout}", model, layout, **changes))
     if not save:
-        trainer.run.save = lambda background: None
+        trainer.run.saves.save = lambda background: None
     trainer.train()
     parts = {name: (placements(p), tuple(local_part(p).shape)) for name, p in trainer.model.named_parameters()}
     return {"weights": weights_of(trainer), "records": list(trainer.state.log_history), "parts": parts}

@@ -16,8 +16,8 @@ from trainer.parallel.layout import Layout, _read_degrees
 from trainer.step.micro_batches import Step
 
 
-def refusal(model, layout, ranks, fast=True, **changes):
-    args = recipe("run", "rows.jsonl", parallel=degrees(layout), **changes)
+def refusal(model, layout, ranks, fast=True):
+    args = recipe("run", "rows.jsonl", parallel=degrees(layout))
     if model.can_generate():
         CausalForward(model, max_seq_len=MAX_SEQ_LEN, fast=fast)
     with pytest.raises(UserError) as caught:
@@ -108,7 +108,6 @@ def test_context_is_refused_for_what_never_runs_unpadded():
     classifier = AutoModelForSequenceClassification.from_config(build("llama").config)
     assert "this is a LlamaForSequenceClassification" in refusal(classifier, "context2", 2)
     assert "padded path" in refusal(build("llama"), "context2", 2, fast=False)
-    assert "vision_language trainer pads" in refusal(build("llama"), "context2", 2, trainer="vision_language")
 
 
 def test_context_is_refused_for_a_model_that_counts_positions_by_itself(monkeypatch):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from trainer.cli.main import main
-from trainer.report import render_page
+from trainer.report.page import render_page
 from trainer.report.runs import Run, Series
 
 MARKUP = "<img src=x>\"'&amp;{{ 7 }}"

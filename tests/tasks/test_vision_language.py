@@ -8,6 +8,7 @@ from transformers import AutoProcessor
 
 from tests.tasks.inputs import END, write_jsonl
 from trainer import UserError
+from trainer.parallel.divide import check_fit
 from trainer.tasks.images import open_image
 
 FAMILY = dict(trainer="vision_language")
@@ -84,6 +85,12 @@ def test_an_image_that_is_damaged_after_caching_is_named_too(make, data, tmp_pat
     (tmp_path / "a.png").write_bytes((tmp_path / "a.png").read_bytes()[:80])
     with pytest.raises(UserError, match=r"d\.jsonl:2: the image .* cannot be read"):
         trainer.train()
+
+
+def test_context_parallelism_is_refused(make):
+    trainer = make("llava", **FAMILY)
+    with pytest.raises(UserError, match="vision_language trainer pads"):
+        check_fit(trainer.model, {"context": 2}, 2, trainer.args)
 
 
 def test_a_model_without_a_processor_and_an_unknown_setting_are_refused(make):

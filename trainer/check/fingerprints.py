@@ -9,13 +9,14 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.data.user_code import names_used
 from trainer.parallel.tensors import local_part
 
 LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
@@ -50,7 +51,7 @@ def kept_by(owner: object) -> Iterator[tuple[str, Any]]:
         module = vars(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else {}
         for name, value in vars(kind).items():
             if code := getattr(getattr(value, "__wrapped__", value), "__code__", None):
-                yield from ((used, module[used]) for used in _names(code) if used in module)
+                yield from ((used, module[used]) for used in names_used(code) if used in module)
             elif not name.startswith("__"):
                 yield name, getattr(owner, name, None) if name in vars(kind).get("__slots__", ()) else value
     yield from vars(owner).items()
@@ -78,10 +79,3 @@ def _contents(value: Any) -> Any:
         return repr(value) if type(value).__name__ == "count" else None
     own = not is_library(type(value).__module__) or type(value).__name__ in ("SimpleNamespace", "Example")
     return getattr(value, "__dict__", None) if own else None
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names(inner)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import nn
 
@@ -17,13 +16,14 @@ from trainer.check.fingerprints import fingerprint
 from trainer.check.observer import Observer, Trace
 from trainer.config import Recipe
 from trainer.errors import UserError
+from trainer.model.dropout import switch_off_dropout
 from trainer.rng import seed_all
 from trainer.state import TrainerState
+from trainer.step.micro_batches import to_device
 from trainer.step.sums import as_loss
 from trainer.tasks import build_trainer
 
 EVALUATION_STEPS = 2
-DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
 
 @dataclass
@@ -45,7 +45,7 @@ def train_as_written(args: Recipe) -> Trace:
 def train_plainly(args: Recipe, reseed: bool = False, export: Path | None = None) -> tuple[Trace, Score | str | None]:
     """In fp32 and without dropout. Returns the exported model's score too, or why it could not be exported."""
     args.train.precision, args.checkpoint.hf_dtype = "fp32", "fp32"
-    _switch_off_dropout()
+    switch_off_dropout()  # before the user's code imports the functions
     trainer = build_trainer(args)
     for module in trainer.model.modules():
         if isinstance(module, nn.RNNBase):
@@ -59,12 +59,14 @@ def train_plainly(args: Recipe, reseed: bool = False, export: Path | None = None
         trainer.export(export)
     except Exception as error:
         return trace, f"{type(error).__name__}: {error}"
-    return trace, _score(trainer, *trainer.step.micro_batches[0], trainer.state)
+    assert trainer.step is not None
+    batch, targets = trainer.step.micro_batches[0]
+    return trace, _score(trainer, batch, targets, trainer.state)
 
 
 def score_export(open_export: Callable[[Path, Recipe], BaseTrainer], args: Recipe, folder: Path, like: Score) -> Score:
     args.train.precision = "fp32"
-    _switch_off_dropout()
+    switch_off_dropout()
     trainer = open_export(folder, args)
     if isinstance(trainer.model, transformers.PreTrainedModel) and (folder / "config.json").exists():
         kind: Any = type(trainer.model)
@@ -78,8 +80,7 @@ def score_export(open_export: Callable[[Path, Recipe], BaseTrainer], args: Recip
 def _observe(trainer: BaseTrainer, thorough: bool) -> Trace:
     observer, began = Observer(thorough), time.monotonic()
     trainer.callbacks.append(observer)
-    shortened: Any = {name: _FirstSteps(loader) for name, loader in trainer.eval_dataloaders.items()}
-    trainer.eval_dataloaders = shortened
+    trainer.most_eval_steps = EVALUATION_STEPS
     trainer.train()
     observer.trace.seconds = time.monotonic() - began
     return observer.trace
@@ -90,42 +91,9 @@ def _score(trainer: BaseTrainer, batch: Any, targets: int, state: TrainerState) 
     trainer.model.eval()
     seed_all(0)
     with torch.no_grad():
-        on_device = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to(trainer.device), batch)
-        loss = float(as_loss(trainer.compute_loss(on_device)).total) / max(1, targets)
+        loss = float(as_loss(trainer.compute_loss(to_device(batch, trainer.device))).total) / max(1, targets)
     weights = {name: fingerprint(parameter) for name, parameter in trainer.model.named_parameters()}
     return Score(batch, targets, state, loss, weights)
-
-
-class _FirstSteps:
-    """An evaluation set, cut short."""
-
-    def __init__(self, loader: Any) -> None:
-        self.loader = loader
-
-    def __len__(self) -> int:
-        return min(len(self.loader), EVALUATION_STEPS)
-
-    def __iter__(self) -> Any:
-        return itertools.islice(self.loader, len(self))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.loader, name)
-
-
-def _switch_off_dropout() -> None:
-    """In torch's functions, before the user's code imports them: a module may keep its rate under any name."""
-
-    def unchanged(input: Any, *_: Any, **__: Any) -> Any:
-        return input
-
-    def attend(query: Any, key: Any, value: Any, attn_mask: Any = None, *more: Any, **options: Any) -> Any:
-        options |= dict(zip(("dropout_p", "is_causal"), more, strict=False)) | {"dropout_p": 0.0}
-        return with_dropout(query, key, value, attn_mask, **options)
-
-    with_dropout, F.scaled_dot_product_attention = F.scaled_dot_product_attention, attend  # type: ignore[assignment]
-    for place, name in itertools.product((F, torch), DROPOUTS):
-        if hasattr(place, name):
-            setattr(place, name, unchanged)
 
 
 def _draw_other_numbers(trainer: Any) -> None:

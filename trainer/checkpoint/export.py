@@ -26,10 +26,8 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def export_model(trainer: "BaseTrainer", target: Path) -> None:
-    model, world, lora, chosen = trainer.model, trainer.world, trainer.lora, trainer.args.checkpoint.hf_dtype
-    adapter = is_adapter(trainer)
-    source_dtype = getattr(model, "source_dtype", None) or torch.float32
-    dtype = DTYPES[chosen] if chosen else torch.float32 if adapter else source_dtype
+    model, world, lora = trainer.model, trainer.world, trainer.lora
+    adapter, dtype = is_adapter(trainer), export_dtype(trainer)
     reshard(model)
     tensors, originals = tensors_to_store(trainer), Originals(trainer.initial_weights)
     world.first(lambda: _check_replaceable(target))
@@ -54,13 +52,19 @@ def export_model(trainer: "BaseTrainer", target: Path) -> None:
         world.first(writer.close)
         if adapter:
             base = {"base_sha256": trainer.initial_weights.digest.hexdigest()}
-            world.first(lambda: capture_companions(trainer, source_dtype, adapter, **base)(folder))
+            world.first(lambda: capture_companions(trainer, _source_dtype(model), adapter, **base)(folder))
         else:
             world.first(lambda: capture_companions(trainer, dtype)(folder))
 
 
 def is_adapter(trainer: "BaseTrainer") -> bool:
     return trainer.lora is not None and not trainer.lora.merge
+
+
+def export_dtype(trainer: "BaseTrainer") -> torch.dtype:
+    if chosen := trainer.args.checkpoint.hf_dtype:
+        return DTYPES[chosen]
+    return torch.float32 if is_adapter(trainer) else _source_dtype(trainer.model)
 
 
 def tensors_to_store(trainer: "BaseTrainer") -> dict[str, Tensor]:
@@ -74,6 +78,10 @@ def tensors_to_store(trainer: "BaseTrainer") -> dict[str, Tensor]:
     tied = {name for name, source in model.all_tied_weights_keys.items() if tensors.get(name) is tensors.get(source)}
     left_out = tied | set(model._keys_to_ignore_on_save or ())
     return {name: value for name, value in tensors.items() if name not in left_out}
+
+
+def _source_dtype(model: nn.Module) -> torch.dtype:
+    return getattr(model, "source_dtype", None) or torch.float32
 
 
 def _stored_dtype(model: Any, name: str, tensor: Tensor, dtype: torch.dtype) -> torch.dtype:

@@ -2,7 +2,6 @@
 
 import argparse
 
-from trainer.data import eval_sets
 from trainer.tasks import build_trainer
 
 
@@ -11,7 +10,7 @@ def run(options: argparse.Namespace) -> int:
     recipe.needs = "tokenizer"
     trainer = build_trainer(recipe)
     trainer.build_dataset(recipe.data.train, train=True)
-    for spec in eval_sets(recipe).values():
+    for spec in recipe.data.named_eval_sets().values():
         trainer.build_dataset(spec, train=False)
     print("The data is ready." + (" Streamed data has no cache: its first rows were checked." * recipe.data.streaming))
     return 0

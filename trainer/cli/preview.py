@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data import IGNORE, Example, StepLoader, eval_sets
+from trainer.data import IGNORE, Example, StepLoader
 from trainer.data.datasets import IndexedDataset
 from trainer.data.hand import Hand
 from trainer.data.row import printable
@@ -21,7 +21,7 @@ SAMPLED_STEPS = 20
 
 def run(options: argparse.Namespace) -> int:
     recipe, train = options.recipe, not options.eval
-    specs = {"": recipe.data.train} if train else eval_sets(recipe)
+    specs = {"": recipe.data.train} if train else recipe.data.named_eval_sets()
     if not specs:
         raise recipe.error("data.eval", "is not set, so --eval has nothing to show.")
     if options.step is not None and options.step < 1:

@@ -5,7 +5,8 @@ import logging
 from pathlib import Path
 
 from trainer.errors import UserError
-from trainer.report import read_run, render_page
+from trainer.report.page import render_page
+from trainer.report.runs import read_run
 
 logger = logging.getLogger("surefoot")
 

@@ -46,6 +46,7 @@ class DataConfig:
     cache_workers: int | None = setting(None, "Processes that build the cache. Default: one a core, up to 32.", least=1)
 
     def named_eval_sets(self) -> dict[str, Any]:
+        """Each held-out set's spec by name. A single set has the name ""."""
         if not self.eval:
             return {}
         if isinstance(self.eval, dict) and "path" not in self.eval:

@@ -1,4 +1,4 @@
-"""Import what a recipe asks for: a user's class, or an optional library."""
+"""Import what a recipe names: a user's class, from a module or a file."""
 
 import difflib
 import hashlib
@@ -16,7 +16,6 @@ from trainer.config.schema import Recipe
 from trainer.errors import UserError
 
 _HOME = Path(__file__).resolve().parents[2]
-_PIP_NAMES = {"PIL": "pillow", "pynvml": "nvidia-ml-py"}
 
 
 def import_target(target: str, key: str, recipe: Recipe) -> Any:
@@ -44,19 +43,6 @@ def import_target(target: str, key: str, recipe: Recipe) -> Any:
             raise recipe.error(key, f"is {target}, but {getattr(found, '__file__', where)} has no {part}.{guess}")
         found = getattr(found, part)
     return found
-
-
-def require_extra(module: str, extra: str, needed_for: str) -> ModuleType:
-    """Import `module`, or stop with the command that installs it."""
-    top = module.partition(".")[0]
-    # A run leaves folders such as wandb/ behind, which Python would take as packages with no code.
-    if sys.modules.get(top) is None and not getattr(importlib.util.find_spec(top), "origin", None):
-        package = _PIP_NAMES.get(top, top)
-        raise UserError(
-            f"{needed_for} needs {package}, which is not installed. "
-            f'Run `pip install {package}`, or `pip install ".[{extra}]"` in a clone of Surefoot.'
-        )
-    return importlib.import_module(module)
 
 
 def _hidden_file(module: str) -> Path | None:

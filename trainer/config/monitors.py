@@ -1,10 +1,9 @@
 """The recipe's sections for callbacks that are off until `enabled`."""
 
-import importlib.util
-import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from trainer.config.extras import missing_extra
 from trainer.config.setting import setting
 
 if TYPE_CHECKING:
@@ -92,9 +91,5 @@ class TelemetryConfig:
 
 
 def _check_installed(recipe: "Recipe", name: str) -> None:
-    """Without importing it, which takes seconds. A stray folder such as wandb/ is a package with no origin."""
-    if getattr(recipe, name).enabled and not (
-        sys.modules.get(name) or getattr(importlib.util.find_spec(name), "origin", None)
-    ):
-        way = f'Run `pip install {name}`, or `pip install ".[{name}]"` in a clone of Surefoot; or set it to false.'
-        raise recipe.error(f"{name}.enabled", f"needs {name}, which is not installed. {way}")
+    if getattr(recipe, name).enabled and (problem := missing_extra(name, name)):
+        raise recipe.error(f"{name}.enabled", f"{problem}; or set it to false.")

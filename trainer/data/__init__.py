@@ -10,7 +10,6 @@ from trainer.data.layouts import encode_text
 from trainer.data.messages import read_messages
 from trainer.data.readers import read_rows
 from trainer.data.row import Row, RowError
-from trainer.data.sources import eval_sets as eval_sets
 from trainer.data.tokenizer import build_tokenizer
 
 if TYPE_CHECKING:

@@ -56,11 +56,6 @@ class Source:
     weight: float | None = None
 
 
-def eval_sets(args: Recipe) -> dict[str, Any]:
-    """Each held-out set's spec by name. A single set has the name ""."""
-    return args.data.named_eval_sets()
-
-
 def find_sources(args: Recipe, spec: Any, *, train: bool) -> list[Source]:
     """The sources of `spec`. Either all have weights or none has; held-out data has none."""
     entries = [e if isinstance(e, dict) else {"path": str(e)} for e in (spec if isinstance(spec, list) else [spec])]

@@ -39,7 +39,7 @@ def _follow(value: Any, package: str, seen: set[int], first: bool = True) -> Ite
         for function in [getattr(member, "__func__", member) for member in members.values()]:
             if isinstance(function, FunctionType):
                 yield marshal.dumps(function.__code__, 2)
-                members |= {name: function.__globals__.get(name) for name in _names(function.__code__)}
+                members |= {name: function.__globals__.get(name) for name in names_used(function.__code__)}
         for name, member in sorted(members.items()):
             if isinstance(member, (str, int, float, tuple, list, dict)):
                 yield f"{name}={member!r}".encode()
@@ -63,5 +63,5 @@ def _imported(file: Path, package: str) -> list[str]:
         return []
 
 
-def _names(code: CodeType) -> list[str]:
-    return [*code.co_names, *(name for inner in code.co_consts if inspect.iscode(inner) for name in _names(inner))]
+def names_used(code: CodeType) -> list[str]:
+    return [*code.co_names, *(name for inner in code.co_consts if inspect.iscode(inner) for name in names_used(inner))]

@@ -18,6 +18,7 @@ from trainer import dry_run
 from trainer.config import require_extra
 from trainer.config.schema import Recipe
 from trainer.model.config import is_causal
+from trainer.model.dropout import in_eval_mode
 from trainer.model.freeze import select
 from trainer.model.fresh import replace
 from trainer.parallel.tensors import whole
@@ -69,19 +70,15 @@ class Lora:
     @contextmanager
     def switched_off(self) -> Iterator[None]:
         """The model without its adapters, in eval mode and without gradients."""
-        modes = {module: module.training for module in self.model.modules()}
-        self.model.eval()
         # Not peft's `enable_adapters`, which also freezes them: FSDP would take that to be for good.
         for layer in self.layers.values():
             layer._disable_adapters = True
         try:
-            with torch.no_grad():
+            with torch.no_grad(), in_eval_mode(self.model):
                 yield
         finally:
             for layer in self.layers.values():
                 layer._disable_adapters = False
-            for module, training in modes.items():
-                module.training = training
 
     def adapter_tensors(self) -> dict[str, Tensor]:
         """What an adapter's file holds, under peft's names."""

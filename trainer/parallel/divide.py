@@ -27,16 +27,14 @@ def divide_model(model: nn.Module, layout: Layout, args: Recipe) -> list[nn.Modu
 
 
 def check_fit(model: nn.Module, degrees: Degrees, ranks: int, args: Recipe) -> None:
-    if found := _obstacle(model, degrees, args):
+    if found := _obstacle(model, degrees):
         name, why = found
-        others = suggest(degrees, ranks, lambda each: not _obstacle(model, each, args))
+        others = suggest(degrees, ranks, lambda each: not _obstacle(model, each))
         raise args.error(f"parallel.{name}", f"is {degrees[name]}, but {why}. These would work: {others}.")
 
 
-def _obstacle(model: nn.Module, degrees: Degrees, args: Recipe) -> tuple[str, str] | None:
+def _obstacle(model: nn.Module, degrees: Degrees) -> tuple[str, str] | None:
     def plan_tokens(model: nn.Module, size: int) -> object:
-        if args.trainer == "vision_language":
-            raise Unfit("the vision_language trainer pads its batches, and only unpadded tokens can be divided")
         return plan_context(model, size, degrees.get("tensor", 1))
 
     for name, plan in (("tensor", plan_layers), ("context", plan_tokens), ("expert", plan_experts)):

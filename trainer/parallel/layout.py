@@ -87,7 +87,7 @@ def _read_degrees(args: Recipe, ranks: int) -> Degrees:
     product = math.prod(given.values())
     if product == ranks or ("shard" not in given and ranks % product == 0):
         return _complete(given, ranks)
-    if args.needs != "run":  # a cluster's recipe can be previewed, or its checkpoint exported, anywhere
+    if args.needs not in ("step", "run"):  # a cluster's recipe can be previewed or exported anywhere
         return {"shard": ranks}
     needed = f"{product}" if "shard" in given else f"a multiple of {product}"
     problem = f"which needs {needed} rank(s), but the run has {ranks}. These fit: {suggest(given, ranks)}."

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers the backend)
 
 from trainer import dry_run
 from trainer.base import BaseTrainer
-from trainer.checkpoint.export import DTYPES
+from trainer.checkpoint.export import export_dtype, tensors_to_store
 from trainer.config import Recipe
 from trainer.errors import UserError
 from trainer.forward.experts import expert_layers
+from trainer.model.dropout import switch_off_attention_dropout
 from trainer.optim.gradients import Gradients
 from trainer.plan.devices import Device
 from trainer.plan.memory import Memory, bytes_of
@@ -66,7 +66,7 @@ def _dry_run(args: Recipe, ranks: int, device: Device) -> Estimate:
     if ranks > 1:
         dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
     if device.target != "cpu":
-        _attend_as_on_a_gpu()
+        switch_off_attention_dropout()  # A GPU keeps no scores even with it. A CPU does that only without.
     not_modelled, pretrained = list(_not_modelled(args, device)), args.model.name_or_path or args.model.lora
     args.train.compile = args.debug.deterministic = False
     stand_ins = StandIns(args)
@@ -125,7 +125,8 @@ class _Step:
 
     def __init__(self, trainer: Any, work: Workload) -> None:
         self.memory, self.activations, self.before = Memory(), 0, 0
-        trainer.watchdog = trainer.hooks = trainer.run = self
+        trainer.watchdog = trainer.hooks = trainer.run = self.bad_steps = self
+        trainer.callbacks = []
         with self.memory.counting():
             Gradients(trainer.optimizer, trainer.world)  # zeros, for the update in which an optimizer makes its state
             self.mark("optimizer")
@@ -150,17 +151,6 @@ class _Step:
         return False
 
 
-def _attend_as_on_a_gpu() -> None:
-    """A GPU's fused attention keeps no scores, even with dropout. A CPU's does that only without."""
-    attend = F.scaled_dot_product_attention
-
-    def without_dropout(query: Any, key: Any, value: Any, attn_mask: Any = None, *more: Any, **options: Any) -> Any:
-        options |= dict(zip(("dropout_p", "is_causal"), more, strict=False)) | {"dropout_p": 0.0}
-        return attend(query, key, value, attn_mask, **options)
-
-    F.scaled_dot_product_attention = without_dropout  # type: ignore[assignment]
-
-
 def _run_length(stand_ins: StandIns, work: Workload) -> tuple[int | None, int | None, list[str]]:
     """The steps and the tokens, as far as they are known, and what was assumed."""
     trainer, train = stand_ins.trainer, stand_ins.args.train
@@ -177,11 +167,8 @@ def _run_length(stand_ins: StandIns, work: Workload) -> tuple[int | None, int | 
 
 
 def _export_bytes(trainer: BaseTrainer) -> int:
-    chosen, lora = DTYPES.get(trainer.args.checkpoint.hf_dtype or ""), trainer.lora
-    if lora and not lora.merge:
-        return sum(tensor.numel() for tensor in lora.adapter_tensors().values()) * (chosen or torch.float32).itemsize
-    dtype = chosen or getattr(trainer.model, "source_dtype", None) or torch.float32
-    return sum(p.numel() for name, p in trainer.model.named_parameters() if ".lora_" not in name) * dtype.itemsize
+    weights = {tensor for tensor in tensors_to_store(trainer).values() if isinstance(tensor, torch.nn.Parameter)}
+    return sum(weight.numel() for weight in weights) * export_dtype(trainer).itemsize
 
 
 def _not_modelled(args: Recipe, device: Device) -> Iterator[str]:

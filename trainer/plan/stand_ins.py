@@ -1,6 +1,5 @@
 """The recipe's own trainer, built with no run around it, and with stand-ins for what this machine lacks."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -11,22 +10,23 @@ from trainer.base import BaseTrainer
 from trainer.config import Recipe
 from trainer.data import build_tokenizer
 from trainer.errors import UserError
-from trainer.optim.optimizer import find_optimizer
 from trainer.plan.workload import full_examples, missing_data
 from trainer.tasks import find_trainer
+from trainer.tasks.sequence_classification import SequenceClassificationTrainer
+from trainer.tasks.vision_language import VisionLanguageTrainer
 
 
 class StandIns:
     """Its methods take the place of the trainer's own on the one instance. A subclass would miss the token cache."""
 
     def __init__(self, args: Recipe) -> None:
-        self.args, self.kind = args, find_trainer(args)
+        self.args, self.kind, args.needs = args, find_trainer(args), "step"
         self.notes: list[str] = []
         missing = missing_data(args)
         self.no_data = missing and f"{missing} is not on this machine"
         """Why the real examples cannot be used, if they cannot."""
         self.trainer: BaseTrainer = self.kind.__new__(self.kind)
-        for name in ("build_tokenizer", "build_config", "build_model", "build_dataset", "_set_up_run"):
+        for name in ("build_tokenizer", "build_config", "build_model", "build_dataset"):
             setattr(self.trainer, name, getattr(self, name))
         self.kind.__init__(self.trainer, args)
 
@@ -35,14 +35,15 @@ class StandIns:
         try:
             return self.kind.build_tokenizer(self.trainer)
         except UserError:
-            if self.args.trainer == "vision_language" or not (model.name_or_path or "vocab_size" in model.config):
+            knows_vocabulary = model.name_or_path or "vocab_size" in model.config
+            if not knows_vocabulary or isinstance(self.trainer, VisionLanguageTrainer):
                 raise
         self.no_data = self.no_data or "There is no tokenizer to read the data with"
         return build_tokenizer(replace(self.args, model=replace(model, tokenizer="bytes")))
 
     def build_config(self) -> Any:
         model, task = self.args.model, self.trainer.task
-        if self.no_data and self.args.trainer == "sequence_classification" and not task.labels:
+        if self.no_data and isinstance(self.trainer, SequenceClassificationTrainer) and not task.labels:
             task.labels = ["0", "1"]
             self.notes.append("Two classes are assumed. List the real ones in task.labels.")
         try:
@@ -69,15 +70,5 @@ class StandIns:
         return self.kind.build_model(self.trainer)
 
     def build_dataset(self, source: Any, train: bool) -> Any:
-        return full_examples(self.trainer) if self.no_data else self.kind.build_dataset(self.trainer, source, train)
-
-    def _set_up_run(self, callbacks: Iterable[Any]) -> None:
-        trainer, train = self.trainer, self.args.train
-        find_optimizer(self.args)
         self.args.data.packing &= not self.no_data
-        trainer.train_dataloader = trainer.build_dataloader(self.args.data.train, train=True)
-        trainer.state.max_steps = train.max_steps or trainer.train_dataloader.count_steps(train.num_epochs or 1) or 0
-        trainer._set_up_model()
-        trainer.optimizer = trainer.build_optimizer()
-        trainer.lr_scheduler = trainer.build_scheduler()
-        trainer.eval_dataloaders, trainer.callbacks = {}, []
+        return full_examples(self.trainer) if self.no_data else self.kind.build_dataset(self.trainer, source, train)

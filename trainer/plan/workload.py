@@ -13,7 +13,6 @@ from trainer.base import BaseTrainer
 from trainer.config import Recipe
 from trainer.data import Example, Share
 from trainer.data.steps import IndexedSteps
-from trainer.step.micro_batches import MicroBatch
 from trainer.tasks.dpo import FIELDS, SIDES, DpoTrainer
 from trainer.tasks.sequence_classification import SequenceClassificationTrainer
 
@@ -74,8 +73,7 @@ def find_workload(trainer: BaseTrainer) -> Workload:
     if isinstance(indexed, IndexedSteps) and indexed.lengths is not None and len(steps) < trainer.state.max_steps:
         (laters or firsts).append([indexed.example(int(indexed.lengths.argmax()), 0)])
     groups = [max(candidates, key=cost) for candidates in (firsts, laters) if candidates]
-    batches = [trainer.collate([trainer.transform(example) for example in group]) for group in groups]
-    micro_batches = [MicroBatch(batch, trainer.count_targets(batch)) for batch in batches]
+    micro_batches = [trainer._micro_batch(group) for group in groups]
     share = Share(micro_batches, [], [example.length for group in groups for example in group], groups[0][0], False)
     heaviest = max(groups, key=cost)
     tokens = sum(example.length for groups in steps for group in groups for example in group)

@@ -1,13 +1,12 @@
 """Score the evaluation sets, each example once on any number of ranks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.data import StepLoader
+from trainer.model.dropout import in_eval_mode
 from trainer.parallel.shard import reshard
 from trainer.step.micro_batches import Step
 from trainer.step.sums import Sums, as_loss
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 def evaluate_sets(trainer: "BaseTrainer") -> dict[str, float]:
     """`eval/<set>/<metric>` for each named set, and `eval/<metric>` over all their targets together."""
     trainer.refresh_weights()
-    with torch.no_grad(), _in_eval_mode(trainer.model), trainer.compute_copies.standing_in():
+    with torch.no_grad(), in_eval_mode(trainer.model), trainer.compute_copies.standing_in():
         results = {name: _sum_over(trainer, loader) for name, loader in trainer.eval_dataloaders.items()}
     reshard(trainer.model)
     parts = list(results.values())
@@ -33,7 +32,7 @@ def evaluate_sets(trainer: "BaseTrainer") -> dict[str, float]:
 
 def _sum_over(trainer: "BaseTrainer", loader: StepLoader) -> tuple[dict[str, Tensor], int]:
     sums, targets, shares = Sums(trainer.layout), 0, iter(loader)
-    for number in range(1, len(loader) + 1):
+    for number in range(1, len(loader) + 1)[: trainer.most_eval_steps]:
         step = Step(shares, number, trainer.layout)
         targets += step.targets
         for batch, weight in step.batches(trainer.prepare):
@@ -41,14 +40,3 @@ def _sum_over(trainer: "BaseTrainer", loader: StepLoader) -> tuple[dict[str, Ten
             sums.add_loss(as_loss(trainer.compute_loss(batch)), weight)
     loader.close()
     return sums.total(), targets
-
-
-@contextmanager
-def _in_eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

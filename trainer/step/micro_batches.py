@@ -73,9 +73,9 @@ class Step:
         for number in range(self.passes):
             self.layout.begin_pass(number, self.passes)
             if number < len(self.micro_batches):
-                yield _to_device(self.micro_batches[number].batch, self.world.device), 1.0
+                yield to_device(self.micro_batches[number].batch, self.world.device), 1.0
             else:
-                yield _to_device(prepare([[copy.deepcopy(self.spare)]])[0].batch, self.world.device), 0.0
+                yield to_device(prepare([[copy.deepcopy(self.spare)]])[0].batch, self.world.device), 0.0
 
 
 def _once(counts: list[float], sharing: int) -> list[float]:
@@ -88,7 +88,7 @@ def _once(counts: list[float], sharing: int) -> list[float]:
     return counts[::sharing]
 
 
-def _to_device(batch: Any, device: torch.device) -> Any:
+def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
     return torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to(device, non_blocking=True), batch)

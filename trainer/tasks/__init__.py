@@ -15,8 +15,6 @@ BUILT_IN = {
     "dpo": "trainer.tasks.dpo:DpoTrainer",
 }
 
-__all__ = ["build_trainer"]
-
 
 def build_trainer(args: Recipe, callbacks: Iterable[Any] | None = None) -> BaseTrainer:
     """The trainer that the recipe names."""

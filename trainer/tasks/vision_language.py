@@ -64,6 +64,11 @@ class VisionLanguageTrainer(BaseTrainer):
         blocks = super().find_blocks(model)
         return [block for block in blocks if block in language and "CrossAttention" not in type(block).__name__]
 
+    def _build_forward(self) -> Any:
+        forward = super()._build_forward()
+        self.model.context_obstacle = "the vision_language trainer pads its batches"
+        return forward
+
     def encode(self, row: Row) -> Example:
         messages, images = read_conversation(row)
         text, spans = render_chat(messages, self.tokenizer)

@@ -1,0 +1,61 @@
+"""Steps whose update must not be made: skips, rollbacks, and values that are not finite."""
+
+import logging
+import math
+from typing import TYPE_CHECKING
+
+from trainer.run.saves import Saves
+
+if TYPE_CHECKING:
+    from trainer.base import BaseTrainer
+
+logger = logging.getLogger("surefoot")
+
+
+class BadSteps:
+    """All ranks call each method together."""
+
+    def __init__(self, trainer: "BaseTrainer", saves: Saves) -> None:
+        self.trainer, self.saves, self.folder = trainer, saves, saves.folder
+        self.known: dict[int, str] = {}
+        """Steps that asked for a rollback, and why. They are skipped when the run comes to them again."""
+
+    def judge_update(self, loss: float, grad_norm: float) -> bool:
+        """Whether the current step's update is to be made."""
+        requests, number = self.trainer.requests, self.trainer.state.global_step + 1
+        reason = requests.take("skip") or self.known.get(number)
+        if self.wants_rollback():
+            if requests.agreed["rollback"][0] < number or self.saves.find_checkpoint(before=number):
+                return False
+            reason = f"{requests.take('rollback')[1]}; there is no checkpoint to go back to"
+        if reason:
+            logger.warning(f"Step {number} is skipped: {reason}. events.jsonl lists its rows.")
+            self.trainer.boundary.undo_buffers()
+            self.folder.event("skip", number, reason=reason, rows=self.trainer.step.gather_origins())
+        elif self.trainer.args.debug.check_nan_inf and not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            reason, rows = f"the loss is {loss} and the gradient norm {grad_norm}", self.trainer.step.gather_origins()
+            self.folder.event("non_finite", number, reason=reason, rows=rows)
+            listed = ", ".join(rows[:16]) + (", and more in events.jsonl" if len(rows) > 16 else "")
+            advice = "The weights are unchanged. With spike_guard.enabled, such steps are skipped."
+            raise FloatingPointError(f"In step {number}, {reason}. Its rows: {listed}. {advice}")
+        return not reason
+
+    def wants_rollback(self) -> bool:
+        """A step gets one rollback. When it asks again, on the way back, it is already being skipped."""
+        requests = self.trainer.requests
+        if "rollback" in requests.agreed and requests.agreed["rollback"][0] in self.known:
+            requests.take("rollback")
+        return "rollback" in requests.agreed
+
+    def roll_back(self) -> None:
+        (number, reason), step = self.trainer.requests.take("rollback"), self.trainer.step
+        self.saves.finish_save(block=True)
+        if (folder := self.saves.find_checkpoint(before=number)) is None:
+            raise RuntimeError(f"Step {number} asked for a rollback ({reason}), but no checkpoint is older than it.")
+        logger.warning(f"Step {number} asked for a rollback: {reason}. Going back to {folder}.")
+        rows = step.gather_origins() if step.number == number else []
+        # First, or after a kill the run would resume from beyond the step that the event says is skipped.
+        self.saves.checkpoints.set_aside_after(number - 1)
+        self.folder.event("rollback", number, reason=reason, checkpoint=folder.name, rows=rows)
+        self.known[number] = reason
+        self.saves.load(folder)
