@@ -35,8 +35,15 @@ def fuse(model: nn.Module, fusions: dict[type, Forward]) -> None:
             module.forward = partial(_run, fusions[type(module)], module)
 
 
+def unfuse(model: nn.Module) -> None:
+    """For a compiler, which fuses better by itself and would take each layer's replacement for other code."""
+    for module in model.modules():
+        if getattr(module.forward, "func", None) is _run:
+            del module.forward
+
+
 def _run(forward: Forward, module: nn.Module, *args: Tensor, **kwargs: Tensor) -> Tensor:
-    # A compiler fuses better by itself, and autocast would not reach our backward passes.
+    # Neither a compiler nor autocast would reach our backward passes.
     if kwargs or torch.compiler.is_compiling() or torch.is_autocast_enabled(args[0].device.type):
         return type(module).forward(module, *args, **kwargs)
     return forward(module, *args)

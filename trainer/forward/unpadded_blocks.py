@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from trainer.forward.attention import Boundaries
+from trainer.model.blocks import is_compiled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +53,7 @@ def _run(block: nn.Module, is_first: bool, is_last: bool, /, *args: Any, **kwarg
         kwargs[name] = tree_map_only(Tensor, padding.drop, kwargs[name])
     if not is_last:
         return forward(*args, **kwargs)
-    if block._compiled_call_impl is None:  # Hooks that come and go would break its graph.
+    if not is_compiled(block):  # Hooks that come and go would break its graph.
         with _first_tokens_only(block, padding):
             output = forward(*args, **kwargs)
     else:

@@ -3,8 +3,10 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -34,6 +36,26 @@ def group_by_block(names: Iterable[str]) -> dict[str, list[str]]:
 def recompute_in_backward(block: nn.Module) -> None:
     """Activation checkpointing, in place: a wrapper module would change the parameters' names."""
     block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def compile_in_place(block: Any) -> None:
+    """Only its forward pass, so that sharding's hooks stay outside. All blocks of a kind share the compiled code.
+
+    Sizes are dynamic from the first call: a pass that is recomputed must meet the code that it ran before.
+    """
+    # Each piece between graph breaks has a form for training and one for evaluation, and decorators share theirs.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    # As an argument, the method follows a deep copy of the block. A closure would go on using this one's weights.
+    block.forward = functools.partial(torch.compile(_call, dynamic=True), block.forward)
+    block.forward_is_compiled = True
+
+
+def is_compiled(block: nn.Module) -> bool:
+    return hasattr(block, "forward_is_compiled") or block._compiled_call_impl is not None
+
+
+def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
 
 
 def _outermost(module: nn.Module, kinds: set[str]) -> Iterator[nn.Module]:

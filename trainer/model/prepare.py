@@ -1,4 +1,4 @@
-"""The one order in which a model is made ready: types, division, recomputation, compilation, sharding, weights."""
+"""The one order in which a model is made ready: types, division, compilation, recomputation, sharding, weights."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,8 @@ from torch import nn
 
 from trainer import dry_run
 from trainer.config.schema import Recipe
-from trainer.model.blocks import recompute_in_backward
+from trainer.forward.fused import unfuse
+from trainer.model.blocks import compile_in_place, recompute_in_backward
 from trainer.model.precision import ComputeCopies, set_storage_types
 from trainer.model.weights import InitialWeights
 from trainer.parallel.divide import divide_model
@@ -22,15 +23,16 @@ def prepare_model(
     model = weights.model
     set_storage_types(model, dtype)
     experts = divide_model(model, layout, args)
+    if args.train.compile:  # Inside the recomputation: around it, one graph break would leave a whole block eager.
+        unfuse(model)
+        for module in blocks or [model]:
+            compile_in_place(module)
     if args.train.activation_checkpointing:
         if not blocks:
             problem = "needs the model's repeated blocks, and none are known. Return them from `find_blocks`."
             raise args.error("train.activation_checkpointing", problem)
         for block in blocks:
             recompute_in_backward(block)
-    if args.train.compile:
-        for module in blocks or [model]:
-            module.compile()  # `torch.compile(module)` would change the parameters' names
     if layout.mesh is not None:
         shard_model(model, blocks, experts, layout, dtype)
         schedule_gathers(model, blocks, layout, args)
