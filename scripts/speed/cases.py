@@ -63,7 +63,7 @@ CASES = {
     "c": Case("GSM8K, two ranks", "chat", INSTRUCT, 16, 3, 5e-5, "TRL", TRL, ranks=2),
     "d1": Case("2,048-token sequences", "long", "HuggingFaceTB/SmolLM2-135M", 1, 3, 5e-5, "bare loop", BARE),
     "d2": Case("Shakespeare, tiny GPT-2", "tiny", "", 12, 300, 1e-3, "bare loop", BARE, precision="fp32"),
-    "e": Case("Banking77", "classes", "distilbert/distilbert-base-uncased", 32, 100, 1e-4, "Trainer", TRAINER),
+    "e": Case("Banking77", "classes", "distilbert/distilbert-base-uncased", 32, 200, 1e-4, "Trainer", TRAINER),
 }
 
 
