@@ -63,6 +63,8 @@ class BaseTrainer:
     def __init__(self, args: Recipe, callbacks: Iterable[Callback | type[Callback]] | None = None) -> None:
         set_up_logging()
         self.args, self.state = args, TrainerState()
+        if type(self) is BaseTrainer and args.trainer.rpartition(":")[2] not in ("causal_lm", "BaseTrainer"):
+            raise args.error("trainer", f"is {args.trainer}, but BaseTrainer was built. Call build_trainer instead.")
         if self.Task is None and args.task:
             raise args.error("task", f"is set, but {type(self).__name__} has no settings of its own.")
         self.task: Any = parse_section(self.Task, args.task, "task", args) if self.Task else None

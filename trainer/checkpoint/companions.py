@@ -29,6 +29,7 @@ def capture_companions(
     trainer: "BaseTrainer", dtype: torch.dtype | None, adapter: bool = False, /, **more: Any
 ) -> Callable[[Path], None]:
     """A function that writes them as they are now, however much later it is called. `dtype` goes in the config."""
+    kind = type(trainer)
     about = {
         "step": trainer.state.global_step,
         "tokens_seen": trainer.state.tokens_seen,
@@ -36,6 +37,8 @@ def capture_companions(
         "data_fingerprint": trainer.data_fingerprint,
         "versions": {"python": platform.python_version(), **_versions()},
         "recipe": to_dict(trainer.args),
+        # A script can build a class of its own, whatever the recipe's `trainer` says.
+        "own_class": None if kind.__module__.startswith("trainer.") else kind.__name__,
         **more,
     }
     texts = {ABOUT: json.dumps(about, indent=1) + "\n", "config.yaml": to_yaml(trainer.args)}

@@ -29,7 +29,11 @@ def stored_recipe(folder: Path, target: str | None, overrides: Sequence[str] = (
     """The recipe in `folder`, less all that only training needs. It gets to name no code to import."""
     if not (folder / ABOUT).exists():
         raise UserError(f"{folder} holds no recipe, so it is not a Surefoot checkpoint or export.")
-    args = from_dict(read_about(folder)["recipe"])
+    about = read_about(folder)
+    args = from_dict(about["recipe"])
+    if args.trainer in BUILT_IN and about.get("own_class") and target is None:
+        name = about["own_class"]
+        raise UserError(f"{folder} was trained by the class {name}. Say where it is: --trainer path/file.py:{name}")
     if target is None and args.trainer not in BUILT_IN:
         advice = f"If you trust that code, add --trainer {args.trainer}"
         raise UserError(f"{folder} was trained by {args.trainer}, and Surefoot runs no code on its word. {advice}")
