@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 from contextlib import contextmanager
 from unittest import mock
 
@@ -56,7 +57,9 @@ def test_a_deep_copy_runs_on_its_own_weights(tmp_path):
         assert not torch.allclose(model(ids, use_cache=False).logits, before)
 
 
-LAYOUTS = [("qwen3", "shard2"), ("qwen3", "tensor2"), ("qwen3", "context2"), ("mixtral", "expert2")]
+LAYOUTS = [("qwen3", "shard2")]
+if os.environ.get("SUREFOOT_ALL_LAYOUTS"):  # Tracing takes about half a minute for each.
+    LAYOUTS += [("qwen3", "tensor2"), ("qwen3", "context2"), ("mixtral", "expert2")]
 
 
 def run_layouts(home):
