@@ -57,7 +57,7 @@ def run_timed(trainer: BaseTrainer, last: int) -> dict[str, float]:
     spent: dict[str, float] = defaultdict(float)
 
     def timed(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        number = trainer.step.number if hasattr(trainer, "step") else 0
+        number = trainer.step.number if trainer.step else 0
         if number > last:
             raise Enough
         began = time.perf_counter()
