@@ -1,17 +1,18 @@
 import copy
 
+import numpy as np
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForSequenceClassification, BertForSequenceClassification
+from transformers.modeling_outputs import SequenceClassifierOutput
 
 from tests.architectures import ARCHITECTURES
 from tests.forward.reference import assert_same_gradients, gradients, make_examples
 from trainer import Example
-from trainer.forward.batch import lay_out
-from trainer.forward.classifier import ClassifierForward
+from trainer.forward.classifier import ClassifierForward, find_layout
 from trainer.model.blocks import recompute_in_backward, transformer_blocks
 from trainer.step.collate import pad_examples
 
@@ -19,6 +20,8 @@ TOKENS = dict(vocab_size=64, initializer_range=0.2, max_position_embeddings=64)
 BERT = dict(TOKENS, hidden_size=32, intermediate_size=48, num_hidden_layers=3, num_attention_heads=4)
 MODERN = dict(BERT, model_type="modernbert", local_attention=12, global_attn_every_n_layers=2)
 MODERN |= dict(bos_token_id=1, eos_token_id=2, cls_token_id=1, sep_token_id=2)
+BART = dict(TOKENS, model_type="bart", d_model=32, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=48)
+FUNNEL = dict(model_type="funnel", vocab_size=64, d_model=32, n_head=4, d_head=8, d_inner=48, initializer_std=0.2)
 MODELS = {
     "bert": (dict(BERT, model_type="bert"), "packed"),
     "roberta": (dict(BERT, model_type="roberta", type_vocab_size=2), "packed"),
@@ -34,6 +37,8 @@ MODELS = {
     "alibi": (ARCHITECTURES["alibi"], "padded"),
     "long_rope": (ARCHITECTURES["long_rope"], "alone"),
     "convolution": (dict(BERT, model_type="convbert", embedding_size=32), "alone"),
+    "bart": (dict(BART, decoder_ffn_dim=48), "padded"),
+    "no_miniature": (dict(FUNNEL, block_sizes=[1, 1, 1]), "alone"),
 }
 
 
@@ -47,11 +52,16 @@ def examples_for(name):
     rows = [{"input_ids": each["input_ids"]} for each in make_examples()]
     if name in ("bert", "roberta", "distilbert"):  # the last has no use for them
         rows = [{**row, "token_type_ids": row["input_ids"] % 2} for row in rows]
+    if name == "bart":  # which is read at the end-of-text token
+        rows = [{"input_ids": np.append(row["input_ids"].clip(3), 2)} for row in rows]
+    if name == "no_miniature":  # which pools too often for a short text
+        rows = [{"input_ids": np.tile(row["input_ids"], 9)[:41]} for row in rows]
     return [Example(row, len(row["input_ids"])) for row in rows]
 
 
 def logits_of(forward, examples):
-    return forward.logits(pad_examples(examples, 0), lay_out(tuple(each.length for each in examples)))
+    inputs = pad_examples(examples, 0)
+    return forward.logits(inputs, find_layout(inputs))
 
 
 def assert_trains_like(reference, forward, examples):
@@ -80,6 +90,33 @@ def test_recomputed_and_compiled_blocks_give_the_same_gradients(recompute, compi
         if compiled:
             block.compile(backend="eager")
     assert_trains_like(build("windows"), forward, examples_for("windows"))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "alibi", "bart"])
+def test_a_padded_decoder_can_be_recomputed(name):
+    forward = ClassifierForward(build(name), max_seq_len=64, fast=False)
+    for block in transformer_blocks(forward.model):
+        recompute_in_backward(block)
+    assert_trains_like(build(name), forward, examples_for(name))
+
+
+def test_a_model_that_pools_at_a_marker_gets_that_tokens_state():
+    class AtMarker(BertForSequenceClassification):
+        def forward(self, input_ids, attention_mask, **kwargs):
+            states = self.bert(input_ids, attention_mask, **kwargs).last_hidden_state
+            marked = states[torch.arange(len(states)), (input_ids == 50).int().argmax(1)]
+            return SequenceClassifierOutput(logits=self.classifier(marked))
+
+    model = AtMarker(build("bert").config).eval()
+    examples = [Example({"input_ids": ids}, len(ids)) for ids in ([3, 9, 50, 7, 8], [4, 50, 6])]
+    assert_trains_like(copy.deepcopy(model), ClassifierForward(model, max_seq_len=64), examples)
+
+
+@pytest.mark.parametrize("mask", [[[1, 1, 1], [1, 0, 0]], [[1, 0, 1], [1, 1, 0]], [[1, 1], [1, 1]]])
+def test_a_mask_that_no_longer_fits_its_layout_is_an_error(mask):
+    layout, mask = find_layout({"attention_mask": torch.tensor([[1, 1, 1], [1, 1, 0]])}), torch.tensor(mask)
+    with pytest.raises(RuntimeError, match="attention_mask was changed after collate"):
+        ClassifierForward(build("bert"), max_seq_len=64).logits({"input_ids": mask, "attention_mask": mask}, layout)
 
 
 def test_adapters_get_the_right_gradients():
@@ -120,7 +157,7 @@ def test_cuda_gives_the_same_logits_without_waiting_for_the_device(training):
     for block in transformer_blocks(model):
         block.attn.attention_dropout = 1e-9  # which rules flash attention out
     forward = ClassifierForward(model, max_seq_len=64)
-    parts = pad_examples(examples, 0), lay_out(tuple(each.length for each in examples))
+    parts = pad_examples(examples, 0), find_layout(pad_examples(examples, 0))
     parts = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cuda, parts)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 
 from trainer.forward.batch import Batch, lay_out, token_places
 from trainer.forward.miniature import build_miniature
@@ -45,11 +46,21 @@ class ClassifierForward:
         layout = "one example at a time" if self.one_at_a_time else "no padding" if self.packed else "padded"
         logger.info("Forward pass: %s%s.", layout, self._path.reason and f" ({self._path.reason})")
 
-    def logits(self, inputs: Batch, layout: Batch) -> Tensor:
-        """`inputs` are the model's own, padded on the right. `layout` is `lay_out` of the examples' lengths."""
+    def logits(self, inputs: Batch, layout: Batch | None = None) -> Tensor:
+        """`inputs` are the model's own. Without their `find_layout`, the blocks work on the padding too."""
         if self.one_at_a_time:
             forget_lengths(self.model)
         return _call(self.model, self._path, inputs, layout)
+
+
+def find_layout(inputs: Batch) -> Batch | None:
+    """Where the real tokens are, if the mask hides only padding, on the right and up to the longest example."""
+    mask = inputs.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        return None
+    lengths = (mask != 0).sum(1)
+    plain = torch.arange(int(lengths.max())) < lengths[:, None]
+    return lay_out(tuple(lengths.tolist())) if lengths.all() and torch.equal(mask, plain.to(mask.dtype)) else None
 
 
 def _fit_out(model: Any, ordinary: str) -> None:
@@ -57,22 +68,40 @@ def _fit_out(model: Any, ordinary: str) -> None:
     unpad_blocks(transformer_blocks(model))
 
 
-def _call(model: Any, path: _Path, inputs: Batch, layout: Batch) -> Tensor:
-    if not _reads_types(model):  # Its tokenizer may give them all the same.
+def _call(model: Any, path: _Path, inputs: Batch, layout: Batch | None = None) -> Tensor:
+    takes = inspect.signature(model.forward).parameters
+    if "token_type_ids" not in takes:  # Its tokenizer may give them all the same.
         inputs = {name: value for name, value in inputs.items() if name != "token_type_ids"}
-    if not path.packed or inputs.keys() - TRIED_INPUTS:
-        return model(**inputs).logits
+    # A recomputed block would add its keys to a cache twice.
+    caches = "use_cache" in takes or any(each.kind is each.VAR_KEYWORD for each in takes.values())
+    options = {"use_cache": False} if caches and isinstance(model, PreTrainedModel) else {}
+    if not path.packed or layout is None or inputs.keys() - TRIED_INPUTS:
+        output = model(**options | inputs)
+        return getattr(output, "logits", output)
     lengths, places = layout["lengths"], token_places(layout, packed=False)
+    _check_mask(inputs["attention_mask"], layout)
     padding = Padding(lengths, layout["offsets"], max(lengths), causal=path.causal, places=places)
     with packed_call(replace(padding, first_only=path.first_only)):
-        return model(**inputs, use_cache=False).logits
+        return model(**options | inputs).logits
 
 
-def _reads_types(model: Any) -> bool:
-    return "token_type_ids" in inspect.signature(model.forward).parameters
+def _check_mask(mask: Tensor, layout: Batch) -> None:
+    advice = "The batch's attention_mask was changed after collate. Change it there, or set model.fast_path: false."
+    lengths = layout["offsets"].diff()
+    if mask.shape != (len(lengths), max(layout["lengths"])):
+        raise RuntimeError(advice)
+    torch._assert_async((mask == (torch.arange(mask.shape[1], device=mask.device) < lengths[:, None])).all(), advice)
+
+
+def _has_own_code(model: nn.Module) -> bool:
+    """A user's forward pass may react to tokens that no trial holds, as by pooling at a marker."""
+    libraries = "transformers.", "torch.", "peft."
+    return not all(type(module).forward.__module__.startswith(libraries) for module in model.modules())
 
 
 def _choose_path(model: Any, max_seq_len: int, fast: bool) -> _Path:
+    if not isinstance(model, PreTrainedModel):
+        return _Path(reason="it is not a transformers model")
     if depends_on_length(model.config.get_text_config(), max_seq_len):
         return _Path(one_at_a_time=True, reason="its rotary scaling depends on the longest example in a batch")
     if not fast:
@@ -81,7 +110,8 @@ def _choose_path(model: Any, max_seq_len: int, fast: bool) -> _Path:
         with isolated():
             return _Probe(model).judge()
     except Exception as error:
-        return _Path(reason=f"the fast path could not be checked: {first_line(error)}")
+        reason = f"padding, which model.fast_path: false allows, could not be checked: {first_line(error)}"
+        return _Path(one_at_a_time=True, reason=reason)
 
 
 class _Probe:
@@ -91,18 +121,23 @@ class _Probe:
         self.model, self.small = model, build_miniature(model, "eager")
         config = self.small.config.get_text_config()
         rows, types = trial_rows(config), 1 if getattr(config, "type_vocab_size", 2) == 1 else 2
+        if self.small.config.is_encoder_decoder:  # It is read at each example's one end-of-text token.
+            end = torch.tensor([config.eos_token_id])
+            rows = [torch.cat([row[1:].masked_fill(row[1:] == end, 7), end]) for row in rows]
 
         def padded(rows: list[Tensor]) -> Batch:
             ids = pad_sequence(rows, True, config.pad_token_id or 0)
             mask = pad_sequence([torch.ones_like(row) for row in rows], True)
             return {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids % types * mask}
 
-        self.alone = torch.cat([_call(self.small, _Path(), padded([row]), {}) for row in rows])
+        self.alone = torch.cat([_call(self.small, _Path(), padded([row])) for row in rows])
         self.inputs, self.layout = padded(rows), lay_out(tuple(map(len, rows)))
 
     def judge(self) -> _Path:
         if not agree(_call(self.small, _Path(), self.inputs, self.layout), self.alone):
             return _Path(one_at_a_time=True, reason="padding changes its results")
+        if _has_own_code(self.model):
+            return _Path(reason="it has a forward pass of your own")
         config, blocks = self.model.config.get_text_config(), transformer_blocks(self.small)
         if reason := packing_obstacle(config, self.small):
             return _Path(reason=reason)

@@ -54,7 +54,8 @@ def _build(model: Any, config: Any) -> Any:
             parameter.normal_(std=parameter.shape[-1] ** -0.5)
         else:
             parameter.add_(torch.randn_like(parameter), alpha=0.2)  # Biases and gates often start at zero.
-    small(input_ids=torch.ones(1, 2, dtype=torch.int64), use_cache=False)
+    token = config.eos_token_id if config.is_encoder_decoder else 1  # Their classifiers refuse a text with no end.
+    small(input_ids=torch.full((1, 2), token), use_cache=False)
     return small
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from trainer import BaseTrainer, Batch, Example, Loss, Row, RowError, setting
-from trainer.forward.batch import lay_out
-from trainer.forward.classifier import ClassifierForward
+from trainer.forward.classifier import ClassifierForward, find_layout
+from trainer.step.micro_batches import MicroBatch
 from trainer.tasks.labels import Labels, find_labels
 
 
@@ -31,6 +31,12 @@ class SequenceClassificationTrainer(BaseTrainer):
         config = super().build_config()
         if config is None:
             raise self.args.error("model", "needs a name_or_path or a config with a model_type.")
+        if getattr(config, "attention_type", None) == "block_sparse" and self.args.model.fast_path:
+            raise self.args.error(
+                "model",
+                "has block-sparse attention, whose results depend on padding and on the examples before. Set "
+                "model.config.attention_type: original_full, or accept that with model.fast_path: false.",
+            )
         names = self.task.labels or self.world.first(lambda: find_labels(self.args, config))
         if len(names) < 2 or len(set(names)) < len(names):
             raise self.args.error("task.labels", f"is {names}, but must be two or more different classes.")
@@ -65,12 +71,15 @@ class SequenceClassificationTrainer(BaseTrainer):
     def encoding_settings(self) -> dict[str, Any]:
         return {**super().encoding_settings(), "ids": self.labels.known}
 
-    def collate(self, examples: list[Example]) -> Batch:
-        return {**super().collate(examples), "layout": lay_out(tuple(len(each["input_ids"]) for each in examples))}
+    def _micro_batch(self, examples: list[Example]) -> MicroBatch:
+        micro = super()._micro_batch(examples)  # whose mask a subclass's `encode` or `collate` may have set
+        if self.forward.packed and (layout := find_layout(micro.batch)):
+            micro.batch["layout"] = layout
+        return micro
 
     def compute_loss(self, batch: Batch) -> Loss:
         inputs = {name: value for name, value in batch.items() if name not in ("labels", "layout")}
-        logits = self.forward.logits(inputs, batch["layout"]).float()
+        logits = self.forward.logits(inputs, batch.get("layout")).float()
         true, chosen = (F.one_hot(ids, logits.shape[-1]) for ids in (batch["labels"], logits.argmax(-1)))
         # The confusion matrix's diagonal and its two margins: all that F1 needs, and small for any number of classes.
         confusion = torch.stack([true * chosen, true, chosen]).sum(1)
