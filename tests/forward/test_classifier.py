@@ -157,7 +157,8 @@ def test_cuda_gives_the_same_logits_without_waiting_for_the_device(training):
     for block in transformer_blocks(model):
         block.attn.attention_dropout = 1e-9  # which rules flash attention out
     forward = ClassifierForward(model, max_seq_len=64)
-    parts = pad_examples(examples, 0), find_layout(pad_examples(examples, 0))
+    inputs = pad_examples(examples, 0)
+    parts = inputs, find_layout(inputs)
     parts = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cuda, parts)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -48,6 +48,11 @@ def lay_out(lengths: tuple[int, ...]) -> Batch:
     }
 
 
+def padding_mask(lengths: Tensor, width: int) -> Tensor:
+    """[examples, width]: true at the real tokens of rows that are padded on the right."""
+    return torch.arange(width, device=lengths.device) < lengths[:, None]
+
+
 def target_ids(batch: Batch) -> Tensor:
     """The token that each predictor should predict."""
     return batch["labels"][0, batch["predictors"] + 1]

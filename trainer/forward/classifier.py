@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from trainer.forward.batch import Batch, lay_out, token_places
+from trainer.forward.batch import Batch, lay_out, padding_mask, token_places
 from trainer.forward.miniature import build_miniature
 from trainer.forward.packing import PREFIX, ordinary_attention, packed_call, packing_obstacle, set_attention
 from trainer.forward.rotary import depends_on_length, forget_lengths
@@ -59,7 +59,7 @@ def find_layout(inputs: Batch) -> Batch | None:
     if not isinstance(mask, Tensor) or mask.ndim != 2:
         return None
     lengths = (mask != 0).sum(1)
-    plain = torch.arange(int(lengths.max())) < lengths[:, None]
+    plain = padding_mask(lengths, int(lengths.max()))
     return lay_out(tuple(lengths.tolist())) if lengths.all() and torch.equal(mask, plain.to(mask.dtype)) else None
 
 
@@ -69,12 +69,7 @@ def _fit_out(model: Any, ordinary: str) -> None:
 
 
 def _call(model: Any, path: _Path, inputs: Batch, layout: Batch | None = None) -> Tensor:
-    takes = inspect.signature(model.forward).parameters
-    if "token_type_ids" not in takes:  # Its tokenizer may give them all the same.
-        inputs = {name: value for name, value in inputs.items() if name != "token_type_ids"}
-    # A recomputed block would add its keys to a cache twice.
-    caches = "use_cache" in takes or any(each.kind is each.VAR_KEYWORD for each in takes.values())
-    options = {"use_cache": False} if caches and isinstance(model, PreTrainedModel) else {}
+    inputs, options = _arguments(model, inputs)
     if not path.packed or layout is None or inputs.keys() - TRIED_INPUTS:
         output = model(**options | inputs)
         return getattr(output, "logits", output)
@@ -85,12 +80,22 @@ def _call(model: Any, path: _Path, inputs: Batch, layout: Batch | None = None) -
         return model(**options | inputs).logits
 
 
+def _arguments(model: Any, inputs: Batch) -> tuple[Batch, dict[str, bool]]:
+    """The inputs that the model takes, and the options to call it with."""
+    takes = inspect.signature(model.forward).parameters
+    if "token_type_ids" not in takes:  # Its tokenizer may give them all the same.
+        inputs = {name: value for name, value in inputs.items() if name != "token_type_ids"}
+    # A recomputed block would add its keys to a cache twice.
+    caches = "use_cache" in takes or any(each.kind is each.VAR_KEYWORD for each in takes.values())
+    return inputs, {"use_cache": False} if caches and isinstance(model, PreTrainedModel) else {}
+
+
 def _check_mask(mask: Tensor, layout: Batch) -> None:
     advice = "The batch's attention_mask was changed after collate. Change it there, or set model.fast_path: false."
     lengths = layout["offsets"].diff()
     if mask.shape != (len(lengths), max(layout["lengths"])):
         raise RuntimeError(advice)
-    torch._assert_async((mask == (torch.arange(mask.shape[1], device=mask.device) < lengths[:, None])).all(), advice)
+    torch._assert_async((mask == padding_mask(lengths, mask.shape[1])).all(), advice)
 
 
 def _has_own_code(model: nn.Module) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from trainer.data import IGNORE, Example
-from trainer.forward import Batch
+from trainer.forward.batch import Batch, padding_mask
 
 PASS_COST = {"cpu": 128, "cuda": 4096}
 """The tokens of padding that take about as long as one more forward and backward pass does, whatever its size."""
@@ -38,7 +38,7 @@ def pad_examples(examples: Sequence[Example], pad_id: int) -> Batch:
         batch[name] = pad_sequence(tensors, True, filler) if tensors[0].ndim else torch.stack(tensors)
     if "input_ids" in batch and "attention_mask" not in batch:
         lengths = torch.tensor([len(example["input_ids"]) for example in examples])
-        batch["attention_mask"] = (torch.arange(batch["input_ids"].shape[1]) < lengths[:, None]).long()
+        batch["attention_mask"] = padding_mask(lengths, batch["input_ids"].shape[1]).long()
     return batch
 
 
