@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn.attention.varlen import varlen_attn
 
 from trainer.dry_run import device_kind, is_modern_gpu
+from trainer.forward.batch import padding_mask
 from trainer.parallel.context import Context
 
 TAKES_GROUPED_KEYS = "enable_gqa" in inspect.signature(varlen_attn).parameters
@@ -108,7 +109,7 @@ def _padded(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, s
     starts, lengths, width = boundaries.offsets[:-1].long(), boundaries.offsets.diff().long(), boundaries.longest
     owners = torch.repeat_interleave(lengths, output_size=len(query))
     places = owners * width + torch.arange(len(query), device=query.device) - starts[owners]
-    real = torch.arange(width, device=query.device) < lengths[:, None]
+    real = padding_mask(lengths, width)
     mask = (real[:, None, :, None] == real[:, None, None, :]) & boundaries.band(width)  # No query may see nothing.
 
     def pad(states: Tensor) -> Tensor:
