@@ -56,7 +56,7 @@ from trainer.optim.schedule import build_scheduler
 from trainer.parallel.blocks import transformer_blocks
 from trainer.parallel.dims import ParallelDims
 from trainer.parallel.distributed import DistContext, init_distributed
-from trainer.rng import preserved_rng, seed_all, seed_rank
+from trainer.rng import preserved_rng, seed_all, seed_host, seed_rank
 from trainer.run.folder import RunFolder
 from trainer.run.hooks import CallbackSpec, Hooks, plan_callbacks
 from trainer.run.lifecycle import Run
@@ -68,6 +68,8 @@ from trainer.step.batch_edits import keep_padded_copy, refuse_late_edits, repack
 from trainer.step.collate import MICRO_BATCH_COST, as_language_example, pad_examples, split_by_length
 from trainer.step.determinism import use_deterministic_algorithms
 from trainer.step.evaluation import name_metrics, sum_over_set
+from trainer.step.exactness import use_exact_arithmetic
+from trainer.step.example_rng import ExampleRng
 from trainer.step.micro_batches import Step, group_examples, micro_batch_tokens
 from trainer.step.record import Record
 from trainer.step.train_module import TrainModule
@@ -119,6 +121,8 @@ class BaseTrainer:
     train_module: TrainModule
     optimizer: Optimizer = delegate("train_module", "optimizer")
     lr_scheduler: LRScheduler = delegate("train_module", "scheduler")
+    example_rng: ExampleRng
+    """Knows which examples `example_generators` is asked for."""
     train_dataloader: StepLoader
     eval_dataloaders: dict[str, StepLoader]
     max_eval_steps: int | None = None
@@ -157,13 +161,16 @@ class BaseTrainer:
         self.task = parse_section(self.Task, args.task, "task", args) if self.Task else None
         self.state = TrainerState()
         self.record = Record()
+        self.example_rng = ExampleRng()
         self.frozen = {}
         self.eval_dataloaders = {}
         self._config_dtypes: dict[nn.Module, torch.dtype | None] = {}  # `empty_model` builds all in fp32.
+        stage, dry_run = self.build_options.stage, self.build_options.dry_run
         if args.debug.deterministic:
             use_deterministic_algorithms()
+        if args.train.exact and not dry_run:
+            use_exact_arithmetic(args)
 
-        stage, dry_run = self.build_options.stage, self.build_options.dry_run
         self.world = DistContext(dry_run) if dry_run else init_distributed()
         self.rank, self.world_size, self.device = self.world.rank, self.world.size, self.world.device
         self.layout = ParallelDims(args, self.world, trains=stage >= Stage.STEP)
@@ -197,7 +204,7 @@ class BaseTrainer:
         self._set_up_step()
         if is_causal(self.model) and self.tokenizer is not None:
             learn_stop_tokens(self.model, self.tokenizer, self.train_dataloader.examples, args)
-        seed_rank(args.train.seed, 0, self.layout.data_rank)
+        seed_rank(args.train.seed, 0, 0 if args.train.exact else self.layout.data_rank)
 
         self.hooks = Hooks(self.state, self.parallel_model, attach=lambda callback: setattr(callback, "trainer", self))
         self.callbacks = self.hooks.callbacks
@@ -238,6 +245,7 @@ class BaseTrainer:
         self._set_up_models()
         self.data_fingerprint = self.train_dataloader.fingerprint
         self.optimizer = self.build_optimizer()
+        self.train_module.reduction.check_optimizer(self.optimizer)
         self.lr_scheduler = self.build_scheduler()
 
     def _set_up_models(self) -> None:
@@ -251,7 +259,7 @@ class BaseTrainer:
         self.forward = trained.forward = self.build_forward()
         self.dtype = choose_dtype(args.train.precision, self.model, self.world)
         self.flop_counter = FlopCounter(self.model)
-        self._micro_batch_tokens = micro_batch_tokens(self.model, self.world)
+        self._micro_batch_tokens = micro_batch_tokens(self.model, self.world, args.train.exact)
 
         others = self.build_frozen_models() if self.build_options.stage >= Stage.FROZEN_MODELS else {}
         for name, module in others.items():
@@ -262,7 +270,7 @@ class BaseTrainer:
 
         forwards = [model.forward for model in (trained, *self.frozen.values())]
         self.one_at_a_time = any(forward and forward.one_at_a_time for forward in forwards)
-        self.train_module = TrainModule(trained, args)
+        self.train_module = TrainModule(trained, args, self.example_rng)
         self.provenance = Provenance(
             args, type(self), self.state, trained, self.frozen, self.model_config, self.tokenizer
         )
@@ -359,7 +367,10 @@ class BaseTrainer:
             return data.open_dataset(self.args, source, encoding, train=train)
 
     def transform(self, example: Example) -> Example:
-        """Runs each time an example is loaded: for what is too big to cache, such as an image."""
+        """Runs each time an example is loaded: for what is too big to cache, such as an image.
+
+        The global generators are seeded for the example, so what it draws is the same in any layout.
+        """
         return example
 
     def collate(self, examples: list[Example]) -> Batch:
@@ -414,6 +425,10 @@ class BaseTrainer:
     def build_scheduler(self) -> LRScheduler:
         return build_scheduler(self.optimizer, self.args.scheduler, self.state.max_steps)
 
+    def example_generators(self, device: torch.device | str = "cpu") -> list[torch.Generator]:
+        """In `collate` and `compute_loss`: one for each example, for masks and noise that no layout changes."""
+        return self.example_rng.generators(torch.device(device))
+
     # From examples to micro-batches
 
     @functools.cached_property
@@ -422,9 +437,17 @@ class BaseTrainer:
         return self.args.data.num_workers
 
     def build_dataloader(self, source: DataSource, train: bool) -> StepLoader:
-        place = {"rank": self.layout.data_rank, "ranks": self.layout.data_ranks, "num_workers": self.num_workers}
-        dataset = self.build_dataset(source, train)
-        return StepLoader(dataset, self.args, max_seq_len=self.max_seq_len, prepare=self.prepare, train=train, **place)
+        return StepLoader(
+            self.build_dataset(source, train),
+            self.args,
+            max_seq_len=self.max_seq_len,
+            rank=self.layout.data_rank,
+            ranks=self.layout.data_ranks,
+            prepare=self.prepare,
+            train=train,
+            num_workers=self.num_workers,
+            cut=self.split_into_micro_batches if self.args.train.exact else None,
+        )
 
     def build_eval_dataloaders(self) -> dict[str, StepLoader]:
         sets = self.args.data.named_eval_sets()
@@ -432,18 +455,28 @@ class BaseTrainer:
 
     def prepare(self, sequences: list[list[Example]]) -> list[MicroBatch]:
         """This rank's sequences of one step, as micro-batches. Runs in the loader's workers, if there are any."""
-        return [self.make_micro_batch(group) for group in self.split_into_micro_batches(sequences)]
+        groups = sequences if self.args.train.exact else self.split_into_micro_batches(sequences)  # or the loader has
+        return [self.make_micro_batch(group) for group in groups]
 
     def make_micro_batch(self, examples: list[Example]) -> MicroBatch:
-        batch = self.collate([self.transform(example) for example in examples])
-        self.finish_batch(batch)
-        return MicroBatch(batch, self.count_targets(batch))
+        seeds = tuple(example.seed for example in examples)
+        with preserved_rng(gpu=False), self.example_rng.drawing_for(seeds, "collate"):
+            transformed = []
+            for example in examples:
+                seed_host("transform", example.seed)
+                with self.example_rng.drawing_for([example.seed], "transform"):
+                    transformed.append(self.transform(example))
+            seed_host("collate", *seeds)
+            batch = self.collate(transformed)
+            self.finish_batch(batch)
+            return MicroBatch(batch, self.count_targets(batch), seeds)
 
     def split_into_micro_batches(self, sequences: list[list[Example]]) -> list[list[Example]]:
-        size, device = self.args.train.micro_batch_size, device_kind(self.world)
+        """Of this rank's sequences or, with `train.exact`, of the global batch."""
+        size, device, exact = self.args.train.micro_batch_size, device_kind(self.world), self.args.train.exact
         if self.one_at_a_time:
             sequences, size = [[example] for sequence in sequences for example in sequence], 1
-        groups = group_examples(sequences, size, self._micro_batch_tokens)
+        groups = group_examples(sequences, size, self._micro_batch_tokens, for_any_ranks=exact)
         if size is None and not (self.forward and self.forward.packed):
             groups = [part for group in groups for part in split_by_length(group, MICRO_BATCH_COST[device])]
         return groups

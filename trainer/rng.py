@@ -75,12 +75,19 @@ def preserved_rng(*, gpu: bool = True, only_torch: bool = False) -> Iterator[Non
         yield
 
 
-@contextmanager
-def seeded(*parts: int | str) -> Iterator[None]:
-    """The host's generators start from a seed of `parts`, as for users' code in the loader."""
+def seed_host(*parts: int | str) -> None:
+    """Seed the host's generators. `torch.manual_seed` would reseed CUDA too, which a forked worker must not touch."""
     seed = hash_seed(*parts)
-    with preserved_rng(gpu=False):
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would reseed CUDA too.
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def seeded(*parts: int | str, gpu: bool = False) -> Iterator[None]:
+    """Inside, the host's generators, and with `gpu` the device's too, start from a seed of `parts`."""
+    with preserved_rng(gpu=gpu):
+        seed_host(*parts)
+        if gpu and (generator := gpu_generator()):
+            generator.manual_seed(hash_seed(*parts))
         yield

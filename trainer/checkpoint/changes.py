@@ -19,6 +19,8 @@ Changes = dict[str, tuple[object, object]]
 # These decide what the weights are, or which batch each step gets.
 FIXED = ("trainer", "task", "model", "data", "train.seed", "train.global_batch_size", "optimizer.name")
 FREE = ("model.fast_path", "model.lora.merge", *(f"data.{key}" for key in DataConfig.FREE_ON_RESUME))
+FIXED_IF_EXACT = ("train.micro_batch_size", "model.fast_path", "parallel.tensor", "parallel.context", "parallel.expert")
+"""These change only the rounding, which is part of what an exact run is."""
 START_ANEW = "Put it back, or start a new run in another output_dir, from an export of this one if you like."
 
 
@@ -29,6 +31,9 @@ def compare_recipes(args: Recipe, stored: Json, folder: Path) -> Changes:
     for key, (before, now) in changes.items():
         if is_under(key, FIXED) and not is_under(key, FREE):
             raise args.error(key, f"is {now!r}, but {folder} was trained with {before!r}. {START_ANEW}")
+        if key in FIXED_IF_EXACT and old["train.exact"] and new["train.exact"]:
+            problem = f"is {now!r}, but {folder} was trained with {before!r}, which is part of a run with train.exact"
+            raise args.error(key, f"{problem}. Put it back, or set train.exact=false to go on with other rounding.")
     return changes
 
 

@@ -106,7 +106,10 @@ class CallbackStates(LayoutAware):
 
 
 class RngState(LayoutAware):
-    """Load it last. In another layout no rank has a state to go on from, so each is seeded anew."""
+    """Load it last. In another layout no rank has a state to go on from, so each is seeded anew.
+
+    An exact run's ranks start alike, and its micro-batches leave their generators alone. So each takes rank 0's.
+    """
 
     def __init__(self, args: Recipe, dims: ParallelDims) -> None:
         self.args = args
@@ -116,7 +119,7 @@ class RngState(LayoutAware):
         return SplitState(get_rng())
 
     def load_state_dict(self, own: StateDict, checkpoint: Checkpoint) -> None:
-        if checkpoint.same_layout:
+        if checkpoint.same_layout or self.args.train.exact:
             set_rng(own)
         else:
             seed_rank(self.args.train.seed, checkpoint.about["step"], self.dims.data_rank)

@@ -44,6 +44,9 @@ def _check_required(recipe: Recipe) -> None:
 def _check_training(recipe: Recipe) -> None:
     if recipe.train.max_steps is not None and recipe.train.num_epochs is not None:
         raise recipe.error("train.num_epochs", "and train.max_steps both set the length of the run. Keep one.")
+    if recipe.train.exact and recipe.train.compile:
+        problem = "picks its kernels by the first sizes that each rank meets, so it cannot give train.exact's bits."
+        raise recipe.error("train.compile", f"{problem} Set one of the two to false.")
     optimizer = recipe.optimizer.name.lower()
     for name, owner in _OPTIMIZER_OF.items():
         if optimizer in _OPTIMIZER_OF.values() and optimizer != owner and getattr(recipe.optimizer, name) is not None:

@@ -53,6 +53,7 @@ class TrainConfig:
     keep_gathered: bool | None = setting(None, "Keep sharded weights whole through a step. Default: for small models.")
     compile: bool = setting(False, "Compile each block with torch.compile.")
     stop_after_steps: int | None = setting(None, "Save and stop at this step. The schedule is unchanged.", least=1)
+    exact: bool = setting(False, "The same bits for any `parallel.replicate` and `parallel.shard`.")
 
 
 @dataclass

@@ -25,6 +25,8 @@ class Example:
     """For a piece of a text file: how many lines below its row's first line it starts."""
     notes: frozenset[str] = frozenset()
     """What happened to its row that the run should count aloud: names from `trainer.data.notes`."""
+    seed: int = 0
+    """Of its random numbers: a function of the run's seed, the epoch and the example, filled in by the loader."""
 
     def __post_init__(self) -> None:
         self.fields = {name: _as_field(value) for name, value in self.fields.items()}

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
@@ -21,7 +21,7 @@ from trainer.config.schema import Recipe
 from trainer.data.datasets import Dataset
 from trainer.data.encoding import Tally
 from trainer.data.example import Batch, Example
-from trainer.data.local_sequences import Position
+from trainer.data.local_sequences import Cut, Position
 from trainer.data.steps import IndexedSteps
 from trainer.data.streaming import Stream, StreamedSteps
 from trainer.data.workers import serve_parent, signals_held
@@ -34,10 +34,21 @@ from trainer.transfer import pin
 STATE_VERSION = 1
 
 
-class MicroBatch(NamedTuple):  # a tuple, which `pin` can look into
+@dataclass
+class MicroBatch:
+    """It also unpacks and indexes as the pair of its batch and its targets."""
+
     batch: Batch
     targets: int
     """How many terms its summed loss has."""
+    seeds: tuple[int, ...] = ()
+    """Of its examples, in their order."""
+
+    def __getitem__(self, index: int) -> Any:
+        return (self.batch, self.targets)[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.batch, self.targets))
 
 
 Prepare = Callable[[list[list[Example]]], list[MicroBatch]]
@@ -83,11 +94,14 @@ class StepLoader(StatefulDataLoader):
         prepare: Prepare,
         train: bool,
         num_workers: int | None = None,
+        cut: Cut | None = None,
     ) -> None:
+        """With a `cut`, micro-batches are made before ranks come into it, and `prepare` must leave them as they are."""
         self.examples = dataset
         self.train = train
         self.max_seq_len = max_seq_len
         self.prepare = prepare
+        self.cut = cut
         self.steps: IndexedSteps | StreamedSteps
         workers = args.data.num_workers if num_workers is None else num_workers
         if isinstance(dataset, Stream):
@@ -101,7 +115,7 @@ class StepLoader(StatefulDataLoader):
         self._committed = self.position
         self._pending: Position | None = None
         self._open_pass: Iterator[LocalBatch] | None = None
-        self._local_batches = _LocalBatches(self.steps, prepare, (args.train.seed, "prepare", rank))
+        self._local_batches = _LocalBatches(self.steps, prepare, cut)
         self._stop_pass: Finalize | None = None
         self._tally: Tally | None = None
         with warnings.catch_warnings():
@@ -230,25 +244,41 @@ class _Sealed:
 
 
 class _LocalBatches(IterableDataset[tuple[LocalBatch, _Sealed] | UserError]):
-    def __init__(self, steps: IndexedSteps | StreamedSteps, prepare: Prepare, seed: tuple[int | str, ...]) -> None:
-        self.steps, self.prepare, self.seed = steps, prepare, seed
+    def __init__(self, steps: IndexedSteps | StreamedSteps, prepare: Prepare, cut: Cut | None) -> None:
+        self.steps, self.prepare, self.cut = steps, prepare, cut
         self.start: Position = {}
 
     def __iter__(self) -> Iterator[tuple[LocalBatch, _Sealed] | UserError]:
         info = get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
         try:
-            for local in self.steps.local_sequences(self.start, *((info.id, info.num_workers) if info else (0, 1))):
+            for local in self.steps.local_sequences(self.start, worker, workers, self.cut):
                 examples = [example for sequence in local.sequences for example in sequence]
                 origins, lengths = [e.origin for e in examples], [int(e.length) for e in examples]
                 dummy_example = copy.deepcopy(local.dummy_example)  # `prepare` may change its examples
-                with seeded(*self.seed, local.state["epoch"], local.state["position"]):
-                    micro_batches = self.prepare(local.sequences)
+                if self.cut is None:
+                    micro_batches = prepare_seeded(self.prepare, local.sequences)
+                else:
+                    micro_batches = [self._prepare_one(group) for group in local.sequences]
                 yield (
                     LocalBatch(micro_batches, origins, lengths, dummy_example, local.ends_epoch),
                     _Sealed((local.state, local.tally)),
                 )
         except UserError as error:
             yield UserError(str(error))  # raised in a worker, it would reach the user wrapped in a traceback
+
+    def _prepare_one(self, examples: list[Example]) -> MicroBatch:
+        micro_batches = prepare_seeded(self.prepare, [examples])
+        if len(micro_batches) != 1:
+            problem = f"`prepare` made {len(micro_batches)} micro-batches of one. They are cut before it is called"
+            raise UserError(f"train.exact is true, but {problem}, so it must neither split nor drop them.")
+        return micro_batches[0]
+
+
+def prepare_seeded(prepare: Prepare, sequences: list[list[Example]]) -> list[MicroBatch]:
+    """Whatever users' code draws in there follows from the examples, and leaves the run's generators alone."""
+    with seeded("prepare", *(example.seed for sequence in sequences for example in sequence)):
+        return prepare(sequences)
 
 
 def _unchanged(item: object) -> object:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from fractions import Fraction
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -12,12 +13,12 @@ from trainer.data.datasets import IndexedDataset, MapDataset, as_example
 from trainer.data.epochs import count_each, mixture_period, most_epochs
 from trainer.data.example import Example
 from trainer.data.file_hashes import hash_json
-from trainer.data.local_sequences import LocalSequences, Position
+from trainer.data.local_sequences import Cut, LocalSequences, Position
 from trainer.data.order import balance_across_ranks, drawn_before, epoch_order, pack, source_shares
 from trainer.data.workers import count_cores
 from trainer.errors import UserError
 from trainer.progress import note_progress
-from trainer.rng import seeded
+from trainer.rng import hash_seed, seeded
 
 SAMPLE_ITEMS = 16
 
@@ -26,7 +27,7 @@ class IndexedSteps:
     def __init__(self, dataset: MapDataset, args: Recipe, max_seq_len: int, rank: int, ranks: int, train: bool) -> None:
         if not hasattr(dataset, "__len__") or not len(dataset):
             raise UserError("build_dataset must return a data set that has a length and at least one item.")
-        self.args = args
+        self.args, self.train = args, train
         self.dataset, self.max_seq_len, self.rank, self.ranks = dataset, max_seq_len, rank, ranks
         self.batch_size, self.seed = args.train.global_batch_size, args.train.seed
         self.shuffle, self.packing = train and args.data.shuffle, train and args.data.packing
@@ -114,20 +115,54 @@ class IndexedSteps:
         note_progress()
         return as_example(item, number, None if self.lengths is None else int(self.lengths[number]))
 
-    def local_sequences(self, state: Position, worker: int, workers: int) -> Iterator[LocalSequences]:
+    def local_sequences(
+        self, state: Position, worker: int, workers: int, cut: Cut | None = None
+    ) -> Iterator[LocalSequences]:
         """This rank's part of every `workers`-th step that is left in the epoch."""
         epoch = state["epoch"]
-        order, bounds = self.plan(epoch)
+        bounds = self.plan(epoch)[1]
         count = len(bounds) - 1
         for start in range(state["position"], count, self.batch_size)[worker::workers]:
             stop = min(count, start + self.batch_size)
-            numbers = order[bounds[start] : bounds[stop]]
-            lengths = np.ones(len(numbers), int) if self.lengths is None else self.lengths[numbers]
-            sizes = np.add.reduceat(lengths, bounds[start:stop] - bounds[start]).tolist()
-            slots = [start + slot for slot in balance_across_ranks(sizes, self.ranks)[self.rank]]
-            sequences = [[self.example(n, epoch) for n in order[bounds[s] : bounds[s + 1]].tolist()] for s in slots]
-            if sequences:
-                dummy_example = min((example for sequence in sequences for example in sequence), key=lambda e: e.length)
-            else:
-                dummy_example = self.example(int(numbers[lengths.argmin()]), epoch)
-            yield LocalSequences(sequences, dummy_example, stop == count, {"epoch": epoch, "position": stop})
+            places = [range(*ends) for ends in pairwise(bounds[start : stop + 1].tolist())]
+            own = self._balance(places, epoch) if cut is None else self._deal(places, epoch, cut)
+            yield LocalSequences(*own, stop == count, {"epoch": epoch, "position": stop})
+
+    def _balance(self, places: list[range], epoch: int) -> tuple[list[list[Example]], Example]:
+        """This rank's sequences and its dummy example. `places` are where the step's are in the epoch's order."""
+        first = places[0].start
+        lengths = self._lengths_at(first, places[-1].stop, epoch)
+        sizes = np.add.reduceat(lengths, [each.start - first for each in places]).tolist()
+        slots = balance_across_ranks(sizes, self.ranks)[self.rank]
+        sequences = [[self._load(place, epoch) for place in places[slot]] for slot in slots]
+        if not sequences:
+            return [], self._load(first + int(lengths.argmin()), epoch)
+        return sequences, min(chain(*sequences), key=lambda example: example.length)
+
+    def _deal(self, places: list[range], epoch: int, cut: Cut) -> tuple[list[list[Example]], Example]:
+        """As `_balance`, with micro-batches for sequences. Examples are cut unread, unless their lengths are needed."""
+        first, stop = places[0].start, places[-1].stop
+        if self.lengths is None and self.args.train.micro_batch_size is None:
+            examples = [self._load(place, epoch) for place in range(first, stop)]
+            unread = {}
+        else:
+            examples = [Example({}, length) for length in self._lengths_at(first, stop, epoch).tolist()]
+            unread = {id(example): place for place, example in enumerate(examples, first)}
+
+        def read(example: Example) -> Example:
+            return self._load(unread[id(example)], epoch) if unread else example
+
+        groups = cut([examples[each.start - first : each.stop - first] for each in places])
+        own = [[read(example) for example in group] for group in groups[self.rank :: self.ranks]]
+        # The same in every layout, since under expert parallelism its tokens share a product with real ones.
+        return own, read(min(examples, key=lambda example: example.length))
+
+    def _lengths_at(self, start: int, stop: int, epoch: int) -> np.ndarray:
+        return np.ones(stop - start, int) if self.lengths is None else self.lengths[self.plan(epoch)[0][start:stop]]
+
+    def _load(self, place: int, epoch: int) -> Example:
+        number = int(self.plan(epoch)[0][place])
+        example = self.example(number, epoch)
+        repeat = place if self.weights else 0  # A mixture may draw an example twice in an epoch.
+        example.seed = hash_seed(self.seed, "train" if self.train else "eval", epoch, number, repeat)
+        return example

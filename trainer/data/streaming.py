@@ -10,20 +10,21 @@ import itertools
 import json
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from trainer.aliases import Json
 from trainer.config.schema import Recipe
 from trainer.data.encoding import Encoding, Tally, digest_example
 from trainer.data.example import Example
 from trainer.data.file_hashes import WatchedFile
-from trainer.data.local_sequences import LocalSequences, Position
+from trainer.data.local_sequences import Cut, LocalSequences, Position
 from trainer.data.order import pack, permutation
 from trainer.data.readers import read_records
 from trainer.data.record import Mark
 from trainer.data.sources import File, Source
 from trainer.errors import UserError
 from trainer.progress import note_progress
+from trainer.rng import hash_seed
 
 logger = logging.getLogger("surefoot")
 SAMPLE_ROWS = 32
@@ -170,24 +171,34 @@ class _Lane:
 class StreamedSteps:
     def __init__(self, stream: Stream, batch_size: int, rank: int, ranks: int) -> None:
         self.stream, self.batch_size, self.fingerprint = stream, batch_size, stream.fingerprint
-        lanes = stream.data.lanes
-        self.served = range(rank % lanes, lanes, ranks)
-        # With more ranks than lanes, several read the same lane and take turns at its sequences.
-        self.turn, self.sharers = rank // lanes, len(range(rank % lanes, ranks, lanes))
+        self.rank, self.ranks = rank, ranks
 
-    def local_sequences(self, state: Position, worker: int, workers: int) -> Iterator[LocalSequences]:
+    def local_sequences(
+        self, state: Position, worker: int, workers: int, cut: Cut | None = None
+    ) -> Iterator[LocalSequences]:
+        """A `cut` needs the lengths of the whole step, so with one every rank reads every lane."""
+        if cut is None:
+            yield from self._read(state, self.rank, self.ranks)
+            return
+        for whole in self._read(state, 0, 1):
+            yield whole._replace(sequences=cut(whole.sequences)[self.rank :: self.ranks])
+
+    def _read(self, state: Position, rank: int, ranks: int) -> Iterator[LocalSequences]:
         saved, count = state.get("lanes", {}), self.stream.data.lanes
-        if state["position"] and (missing := [lane for lane in self.served if str(lane) not in saved]):
+        served = range(rank % count, count, ranks)
+        # With more ranks than lanes, several read the same lane and take turns at its sequences.
+        turn, sharers = rank // count, len(range(rank % count, ranks, count))
+        if state["position"] and (missing := [lane for lane in served if str(lane) not in saved]):
             raise UserError(f"The saved position lacks lane {missing[0]}. A resume needs the same data.lanes.")
-        lanes = {lane: _Lane(self.stream, lane, saved.get(str(lane))) for lane in self.served}
-        dummy_example = lanes[self.served[0]].window()[0][0]
+        lanes = {lane: _Lane(self.stream, lane, saved.get(str(lane))) for lane in served}
+        dummy_example = lanes[served[0]].window()[0][0]
         for start in itertools.count(state["position"], self.batch_size):
             sequences = []
             for slot in range(start, start + self.batch_size):
                 if slot % count in lanes:
                     sequence = lanes[slot % count].take()
-                    if slot // count % self.sharers == self.turn:
-                        sequences.append(sequence)
+                    if slot // count % sharers == turn:
+                        sequences.append(self._with_seeds(sequence, slot))
             dummy_example = min(itertools.chain(*sequences), key=lambda example: example.length, default=dummy_example)
             states = {str(number): lane.state() for number, lane in lanes.items()}
             tally = Tally()
@@ -195,3 +206,7 @@ class StreamedSteps:
                 tally.add(lane.tally)
             position = {"epoch": state["epoch"], "position": start + self.batch_size, "lanes": states}
             yield LocalSequences(sequences, dummy_example, False, position, tally)
+
+    def _with_seeds(self, sequence: list[Example], slot: int) -> list[Example]:
+        """By its place in the stream, so that an example has other numbers on each lap."""
+        return [replace(each, seed=hash_seed(self.stream.seed, "stream", slot, at)) for at, each in enumerate(sequence)]

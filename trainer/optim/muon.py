@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.optim.adamw import adamw
 
+from trainer.optim.adamw import fused_adamw
 from trainer.parallel.dtensor import assign, full_tensor, to_local
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -21,6 +21,9 @@ class Muon(Optimizer):
 
     The last two dimensions are the matrix, so that each expert in a stack is orthogonalised alone.
     """
+
+    padded = False
+    """As for `fused_adamw`."""
 
     def __init__(
         self,
@@ -46,8 +49,11 @@ class Muon(Optimizer):
         with torch.enable_grad():
             loss = closure and closure()
         for group in self.param_groups:
-            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
-                (self._muon if group["muon"] else self._adamw)(parameters, group)
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if group["muon"]:
+                self._muon(parameters, group)
+            else:
+                fused_adamw(self, parameters, group, self.padded)
         return loss
 
     def _muon(self, parameters: list[Any], group: dict[str, Any]) -> None:
@@ -80,18 +86,11 @@ class Muon(Optimizer):
         to_local(direction).copy_(gradient.lerp(average, momentum))
         return direction
 
-    def _adamw(self, parameters: list[Any], group: dict[str, Any]) -> None:
-        for parameter in (parameter for parameter in parameters if not self.state[parameter]):
-            moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
-            self.state[parameter].update(moments, step=torch.zeros((), device=parameter.device))
-        first, second, steps = (
-            [to_local(self.state[parameter][key]) for parameter in parameters]
-            for key in ("exp_avg", "exp_avg_sq", "step")
-        )
-        weights, gradients = [to_local(p) for p in parameters], [to_local(p.grad) for p in parameters]
-        options = {key: group[key] for key in ("lr", "weight_decay", "eps", "fused")}
-        options |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "amsgrad": False, "maximize": False}
-        adamw(weights, gradients, first, second, [], steps, **options)
+
+class PaddedMuon(Muon):
+    """For `train.exact`."""
+
+    padded = True
 
 
 def orthogonalise(matrices: Tensor, steps: int) -> Tensor:

@@ -11,10 +11,12 @@ from torch.optim import Optimizer
 from trainer.aliases import Json
 from trainer.config import import_target
 from trainer.config.schema import Recipe
-from trainer.optim.muon import Muon
+from trainer.optim.adamw import PaddedAdamW
+from trainer.optim.muon import Muon, PaddedMuon
 
 BUILT_IN: dict[str, type[Optimizer]] = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD, "muon": Muon}
 FASTEST = {torch.optim.AdamW: {"fused": True}, torch.optim.SGD: {"foreach": True}}  # DTensor has no fused SGD
+EXACT: dict[type[Optimizer], type[Optimizer]] = {torch.optim.AdamW: PaddedAdamW, Muon: PaddedMuon}
 
 
 def find_optimizer(args: Recipe) -> tuple[type[Optimizer], Json]:
@@ -55,6 +57,8 @@ def build_optimizer(
         raise args.error("model", "has no weight left to train.")
     if kind is Muon and not groups[0]["params"]:
         raise args.error("optimizer.name", "is muon, but no matrix in the model's blocks is trained. Write adamw.")
+    if args.train.exact and (kind is Muon or options.get("fused")):
+        kind = EXACT.get(kind, kind)
     try:
         optimizer = kind([group for group in groups if group["params"]], **options)
     except ValueError as error:

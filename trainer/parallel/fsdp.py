@@ -45,7 +45,7 @@ def schedule_gathers(model: nn.Module, blocks: Sequence[nn.Module], dims: Parall
         raise args.error("train.keep_gathered", "works with parallel.shard alone. Leave one of them out.")
     if keep is None:
         size = sum(parameter.numel() for parameter in model.parameters())
-        keep = only_sharded and size <= LARGEST_KEPT_GATHERED[device_kind(dims.world)]
+        keep = only_sharded and not args.train.exact and size <= LARGEST_KEPT_GATHERED[device_kind(dims.world)]
     if keep and any(parameter.requires_grad for parameter in model.parameters()):
         grad_syncs.append(KeepUnsharded(model, blocks))
     if dims.degree("replicate") > 1:

@@ -1,18 +1,20 @@
-"""Two ways in which FSDP2 loses or mixes up gradients without a word, mended alike for torch 2.11 and later.
+"""Changes to how FSDP2 reduces gradients, alike for torch 2.11 and later: two silent faults, and `train.exact`.
 
 Only this file reads FSDP's private state. `scripts/test_torch_versions.py` tries it on each version.
 """
 
 import dataclasses
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.utils._pytree import tree_leaves
 
 if TYPE_CHECKING:
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 
@@ -48,10 +50,63 @@ def follow_dataclass_outputs(module: FSDPModule) -> None:
     module.register_forward_hook(hook)
 
 
-def _fill_gradients(group: "FSDPParamGroup") -> None:
+class UnshardedGrad(NamedTuple):
+    parameter: nn.Parameter
+    """The sharded one."""
+    grad: Tensor
+    """This rank's own, from one backward pass. Under tensor or expert parallelism, of this rank's part."""
+    dim: int
+    """On which FSDP shards it."""
+    was_used: bool
+
+
+def mesh_of(module: FSDPModule) -> DeviceMesh | None:
+    """None for a module with no weights of its own."""
+    group = module._get_fsdp_state()._fsdp_param_group
+    return None if group is None else group.mesh_info.mesh
+
+
+def divert_gradients(
+    module: FSDPModule, is_wanted: Callable[[], bool], take: Callable[[list[UnshardedGrad]], None]
+) -> None:
+    """While `is_wanted()`, the module's gradients go to `take`, and FSDP reduces none.
+
+    `set_custom_reduce_scatter` would not do: FSDP skips it where `shard` is 1, and all-reduces replicas by itself.
+    """
+    group = module._get_fsdp_state()._fsdp_param_group
+    assert group is not None
+    post_backward = group.post_backward
+
+    def take_and_reshard(*args: object) -> None:
+        if not is_wanted():
+            return post_backward(*args)
+        grads = [_take_gradient(each) for each in _trained(group)]
+        reduces, group.reduce_grads = group.reduce_grads, False
+        post_backward(*args)
+        group.reduce_grads = reduces
+        if grads:
+            take(grads)
+
+    group.post_backward = take_and_reshard  # type: ignore[method-assign, assignment]
+
+
+def _take_gradient(each: "FSDPParam") -> UnshardedGrad:
+    weight = each.unsharded_param
+    was_used = weight.grad is not None
+    if not was_used:
+        weight.grad = torch.zeros_like(weight)
+    grad, weight.grad = each.unsharded_grad_data, None
+    return UnshardedGrad(each.sharded_param, grad, each.fsdp_placement.dim, was_used)
+
+
+def _trained(group: "FSDPParamGroup") -> list["FSDPParam"]:
     # A module that has never run has no gathered weights, and FSDP passes over it on every rank.
     gathered = [each for each in group.fsdp_params if hasattr(each, "_unsharded_param")]
-    trained = [each for each in gathered if each.unsharded_param.requires_grad]
+    return [each for each in gathered if each.unsharded_param.requires_grad]
+
+
+def _fill_gradients(group: "FSDPParamGroup") -> None:
+    trained = _trained(group)
     # All must have one type. Sums from earlier micro-batches are in fp32, and FSDP adds this one's gradients to them.
     accumulating = any(each.unsharded_accumulated_grad is not None for each in trained)
     for each in trained:

@@ -23,7 +23,7 @@ def apply_model_parallel(
         for forward in forwards:
             forward.token_layout = ContextParallel(context)
     if tensor:
-        apply_tp(model, tensor, dims.fsdp_mesh(*DENSE).shape[-1])
+        apply_tp(model, tensor, None if args.train.exact else dims.fsdp_mesh(*DENSE).shape[-1])
     stacks = plan_ep(model, dims.degree("expert")) if expert or tensor else []
     for module in stacks:
         apply_ep(module, expert, tensor)

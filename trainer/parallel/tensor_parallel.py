@@ -151,8 +151,8 @@ def plan_tp(model: nn.Module, size: int) -> dict[str, str]:
     return plan
 
 
-def apply_tp(model: nn.Module, group: ParallelGroup, shards: int) -> None:
-    """`shards` is into how many parts FSDP will divide each rank's part again."""
+def apply_tp(model: nn.Module, group: ParallelGroup, shards: int | None) -> None:
+    """`shards` is into how many parts FSDP will divide each rank's part again. None if it must not matter."""
     dims = _replace_forwards(model, group)
     users: dict[Tensor, list[nn.Module]] = {}
     for module in model.modules():
@@ -164,7 +164,7 @@ def apply_tp(model: nn.Module, group: ParallelGroup, shards: int) -> None:
         if dim is None or others or weight.ndim != 2:
             continue
         # FSDP must then take the other dimension, since DTensor misplaces uneven parts of uneven parts.
-        if dim == 1 or len(weight) % group.size == 0 or weight.shape[1] % shards == 0:
+        if dim == 1 or len(weight) % group.size == 0 or (shards and weight.shape[1] % shards == 0):
             divided = group.distribute(weight, dim)
             for module in modules:
                 module.weight = divided

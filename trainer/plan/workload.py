@@ -66,7 +66,8 @@ def find_workload(trainer: BaseTrainer) -> Workload:
         padded = not (trainer.forward and trainer.forward.packed)
         return max(lengths) * len(lengths) if padded else sum(lengths), max(lengths)
 
-    steps = [groups for sequences in _first_steps(trainer) if (groups := trainer.split_into_micro_batches(sequences))]
+    split = list if trainer.train_dataloader.cut else trainer.split_into_micro_batches
+    steps = [groups for sequences in _first_steps(trainer) if (groups := split(sequences))]
     firsts, laters = [groups[0] for groups in steps], [group for groups in steps for group in groups[1:]]
     indexed = trainer.train_dataloader.steps
     if isinstance(indexed, IndexedSteps) and indexed.lengths is not None and len(steps) < trainer.state.max_steps:
@@ -101,7 +102,8 @@ def count_tokens(trainer: BaseTrainer) -> int | None:
 def _first_steps(trainer: BaseTrainer) -> Iterator[list[list[Example]]]:
     steps = trainer.train_dataloader.steps
     budget = EXAMPLES_TO_SCAN if getattr(steps, "is_ours", False) else EXAMPLES_TO_LOAD
-    epochs = (steps.local_sequences({"epoch": epoch, "position": 0}, 0, 1) for epoch in range(EPOCHS_TO_COUNT))
+    starts = ({"epoch": epoch, "position": 0} for epoch in range(EPOCHS_TO_COUNT))
+    epochs = (steps.local_sequences(start, 0, 1, trainer.train_dataloader.cut) for start in starts)
     for local in itertools.islice(itertools.chain.from_iterable(epochs), trainer.state.max_steps):
         yield local.sequences
         if (budget := budget - max(1, sum(map(len, local.sequences)))) <= 0:

@@ -27,8 +27,13 @@ def describe_steps(
         own = math.ceil(batch / data_ranks)
         count = math.ceil(own / micro_batch_size)
         micro_batches = f"{count:,} micro-batch{'es' * (count != 1)} of up to {min(own, micro_batch_size):,}"
+    if args.train.exact:
+        if micro_batch_size is not None:
+            count = math.ceil(batch / micro_batch_size)
+            micro_batches = f"{count:,} micro-batch{'es' * (count != 1)} of up to {min(batch, micro_batch_size):,}"
+        micro_batches += ", the same on any number of ranks (train.exact)"
     sequences = _count(batch, "packed sequence" if args.data.packing else "sequence")
-    ranks = f" on each of {data_ranks} data-parallel ranks" if data_ranks > 1 else ""
+    ranks = f" on each of {data_ranks} data-parallel ranks" if data_ranks > 1 and not args.train.exact else ""
     return f"Run: {data}, {_count(steps, 'step')}, a batch of {sequences} in {micro_batches}{ranks}."
 
 

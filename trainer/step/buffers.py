@@ -3,14 +3,19 @@
 from torch import Tensor, nn
 
 
+def persistent_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """By full name: its module and its name there. A forward pass may replace the tensor itself."""
+    return {
+        f"{path}.{name}".lstrip("."): (module, name)
+        for path, module in model.named_modules()
+        for name, _ in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
 class BufferBackup:
     def __init__(self, model: nn.Module) -> None:
-        self.places = [
-            (module, name)
-            for module in model.modules()
-            for name, _ in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set
-        ]
+        self.places = list(persistent_buffers(model).values())
         self.values: list[Tensor] = []
 
     def save(self) -> None:

@@ -1,4 +1,4 @@
-"""Under `debug.deterministic`, torch refuses an operation that has no deterministic kernel. This says what to do."""
+"""Under `debug.deterministic` or `train.exact`, torch refuses operations that are not. This says what to do."""
 
 import os
 import re
@@ -20,6 +20,8 @@ class NondeterministicOperation(UserError):
     def __init__(self, operation: str, to_freeze: list[str]) -> None:
         super().__init__(operation, to_freeze)
         self.problem = f"torch has no deterministic kernel for {operation}."
+        self.key = "debug.deterministic"
+        """The one that has asked for deterministic kernels."""
         self.way_around = ""
         """A change to the recipe that avoids the operation, if one is known."""
         if to_freeze:
@@ -28,8 +30,8 @@ class NondeterministicOperation(UserError):
             )
 
     def __str__(self) -> str:
-        switch_off = "Set debug.deterministic=false: a resumed run then differs from an unbroken one by rounding."
-        return f"debug.deterministic is true, but {self.problem} {switch_off} {self.way_around}".rstrip()
+        switch_off = f"Set {self.key}=false: a resumed run then differs from an unbroken one by rounding."
+        return f"{self.key} is true, but {self.problem} {switch_off} {self.way_around}".rstrip()
 
 
 def use_deterministic_algorithms() -> None:
@@ -38,12 +40,16 @@ def use_deterministic_algorithms() -> None:
 
 
 @contextmanager
-def explaining_nondeterminism() -> Iterator[None]:
+def explaining_nondeterminism(key: str = "debug.deterministic") -> Iterator[None]:
     try:
-        yield
-    except RuntimeError as error:
-        if refusal := REFUSAL.match(str(error)):
-            raise NondeterministicOperation(refusal[1], []) from None
+        try:
+            yield
+        except RuntimeError as error:
+            if refusal := REFUSAL.match(str(error)):
+                raise NondeterministicOperation(refusal[1], []) from None
+            raise
+    except NondeterministicOperation as error:
+        error.key = key
         raise
 
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from trainer.data import StepLoader
 from trainer.step.micro_batches import Step
-from trainer.step.sums import Sums
 from trainer.step.train_module import ComputeLoss, TrainModule
 
 
@@ -27,7 +26,7 @@ def sum_over_set(
     before_step: Callable[[], None],
 ) -> Totals:
     """Each sum of `compute_loss` over one set, or over its first `max_steps` batches."""
-    sums = Sums(module.dims)
+    sums = module.reduction.new_sums()
     targets = 0
     with module.model.evaluating(), closing(loader):
         for number, local_batch in enumerate(islice(loader, max_steps), 1):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from trainer.data import Example
-from trainer.data.loader import LocalBatch, Prepare
+from trainer.data.loader import LocalBatch, MicroBatch, Prepare, prepare_seeded
 from trainer.device import Rank, device_kind, gpu_memory
 from trainer.forward import Batch
 from trainer.parallel.dims import ParallelDims
@@ -19,16 +19,26 @@ FILLS_A_GPU = 1_500_000_000
 GPU_MEMORY_PER_MICRO_BATCH = 19 * 2**30
 
 
-def micro_batch_tokens(model: nn.Module, rank: Rank) -> int:
-    """Up to four times the usual number for a small model on a large GPU."""
+def micro_batch_tokens(model: nn.Module, rank: Rank, exact: bool = False) -> int:
+    """Up to four times the usual number for a small model on a large GPU, whose memory an `exact` run ignores."""
     usual = MICRO_BATCH_TOKENS[device_kind(rank)]
+    if exact:
+        return usual
     parameters = sum(parameter.numel() for parameter in model.parameters())
     times = min(4, FILLS_A_GPU // max(1, parameters), gpu_memory(rank) // GPU_MEMORY_PER_MICRO_BATCH)
     return usual * max(1, times)
 
 
-def group_examples(sequences: Sequence[list[Example]], size: int | None, tokens: int) -> list[list[Example]]:
-    """Groups of `size` sequences; with no size, the fewest even groups of about `tokens` tokens."""
+def group_examples(
+    sequences: Sequence[list[Example]], size: int | None, tokens: int, for_any_ranks: bool = False
+) -> list[list[Example]]:
+    """Groups of `size` sequences; with no size, the fewest even groups of about `tokens` tokens.
+
+    A global batch that is cut `for_any_ranks` must keep them all equally busy. So groups of a `size` get like numbers
+    of tokens, and the count of groups with no size is a power of two, which the usual numbers of ranks divide.
+    """
+    if size is not None and for_any_ranks:
+        return _deal_evenly(sequences, math.ceil(len(sequences) / size))
     if size is not None:
         starts = range(0, len(sequences), size)
         return [[example for sequence in sequences[at : at + size] for example in sequence] for at in starts]
@@ -36,12 +46,23 @@ def group_examples(sequences: Sequence[list[Example]], size: int | None, tokens:
     examples = sorted((example for sequence in sequences for example in sequence), key=lambda each: -each.length)
     total = sum(example.length for example in examples)
     count = max(1, math.ceil(total / tokens))
+    if for_any_ranks:
+        count = 2 ** (count - 1).bit_length()
     groups: list[list[Example]] = [[] for _ in range(count)]
     before = 0
     for example in examples:
         groups[min(count - 1, (2 * before + example.length) * count // max(1, 2 * total))].append(example)
         before += example.length
     return [group for group in groups if group]
+
+
+def _deal_evenly(sequences: Sequence[list[Example]], count: int) -> list[list[Example]]:
+    """From the longest sequence down, to and fro over the groups."""
+    groups: list[list[Example]] = [[] for _ in range(count)]
+    for at, sequence in enumerate(sorted(sequences, key=lambda each: -sum(example.length for example in each))):
+        lap, place = divmod(at, count)
+        groups[-1 - place if lap % 2 else place] += sequence
+    return groups
 
 
 class Step:
@@ -62,12 +83,15 @@ class Step:
         """The file and line of this rank's examples."""
         self.own_targets = sum(micro.targets for micro in self.micro_batches)
         self._dummy_example = local_batch.dummy_example
+        self._dummy: tuple[int, MicroBatch] | None = None
         self._prepare = prepare
 
         by_rank = dims.world.all_gather_numbers([len(self.micro_batches), self.own_targets, sum(self.lengths)])
         micro_batches, targets, tokens = (_once(counts, dims.sharing) for counts in by_rank)
         self.num_micro_batches = int(max(micro_batches))
         """Every rank runs this many forward passes, since each is a collective."""
+        self.global_micro_batches = round(sum(micro_batches))
+        """Over all ranks, without dummies."""
         self.targets = round(sum(targets))
         """Over all ranks: what the summed loss is divided by."""
         self.tokens = round(sum(tokens))
@@ -83,13 +107,18 @@ class Step:
         by_rank = self.dims.world.all_gather_object(self.origins)
         return [origin for origins in by_rank[:: self.dims.sharing] for origin in origins]
 
-    def batch_on_device(self, number: int) -> tuple[Batch, float]:
-        """A micro-batch with the weight 1. Past this rank's last, a dummy one with the weight 0."""
-        device = self.dims.world.device
+    def micro_batch(self, number: int) -> MicroBatch:
+        """Past this rank's last, a dummy. That is made anew for each number, since a loss may change its batch."""
         if number < len(self.micro_batches):
-            return to_device(self.micro_batches[number].batch, device), 1.0
-        dummy = self._prepare([[copy.deepcopy(self._dummy_example)]])[0]
-        return to_device(dummy.batch, device), 0.0
+            return self.micro_batches[number]
+        if self._dummy is None or self._dummy[0] != number:
+            self._dummy = number, prepare_seeded(self._prepare, [[copy.deepcopy(self._dummy_example)]])[0]
+        return self._dummy[1]
+
+    def batch_on_device(self, number: int) -> tuple[Batch, float]:
+        """A micro-batch with the weight 1, or a dummy with the weight 0."""
+        weight = float(number < len(self.micro_batches))
+        return to_device(self.micro_batch(number).batch, self.dims.world.device), weight
 
 
 def _once(counts: list[float], sharing: int) -> list[float]:

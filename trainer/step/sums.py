@@ -24,12 +24,38 @@ class Sums:
 
     def all_reduce(self) -> dict[str, Tensor]:
         """The sums over all ranks, on the CPU."""
-        world, names = self.dims.world, sorted(self.values)
-        flat = torch.cat([self.values[name].flatten().to(world.device) for name in names])
-        if world.size > 1:
+        flat = self.flatten()
+        if self.dims.world.size > 1:
             dist.all_reduce(flat)
-        parts = flat.cpu().split([self.values[name].numel() for name in names])
+        return self.unflatten(flat.cpu())
+
+    def flatten(self) -> Tensor:
+        return torch.cat([self.values[name].flatten().to(self.dims.world.device) for name in sorted(self.values)])
+
+    def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
+        names = sorted(self.values)
+        parts = flat.split([self.values[name].numel() for name in names])
         return {name: part.view(self.values[name].shape) for name, part in zip(names, parts, strict=True)}
+
+
+class OrderedSums(Sums):
+    """Rank 0 adds up the ranks' losses, in their order. All ranks call `add_loss` together."""
+
+    _total: Tensor | None = None
+
+    def add_loss(self, loss: Loss, weight: float) -> None:
+        world, own = self.dims.world, Sums(self.dims)
+        own.add_loss(loss, weight)
+        flat = own.flatten()
+        by_rank = [flat]
+        if world.size > 1:
+            by_rank = list(flat.new_empty(world.size, len(flat)))
+            dist.all_gather(by_rank, flat)
+        if self._total is None:
+            self._total = torch.zeros_like(flat)
+            self.values |= own.unflatten(self._total)  # views, which follow the total
+        for term in by_rank[:: self.dims.sharing] if world.rank == 0 else ():
+            self._total += term
 
 
 def as_loss(result: Tensor | Loss) -> Loss:

@@ -1,6 +1,5 @@
 """The arithmetic of a step: forward and backward passes, then the update. It knows no hook, request or folder."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,11 +11,13 @@ from trainer.config import Recipe
 from trainer.forward import Batch
 from trainer.loss import Loss
 from trainer.model.parallel_model import ParallelModel
-from trainer.optim.gradients import Gradients
 from trainer.progress import note_progress
+from trainer.rng import seeded
 from trainer.step.buffers import BufferBackup
 from trainer.step.determinism import backward, explaining_nondeterminism
+from trainer.step.example_rng import ExampleRng
 from trainer.step.micro_batches import Step
+from trainer.step.reduction import ExactReduction, Reduction
 from trainer.step.sums import Sums, as_loss
 
 ComputeLoss = Callable[[Batch], Tensor | Loss]
@@ -31,6 +32,8 @@ class StepResult(NamedTuple):
     """Before clipping."""
     sums: dict[str, float]
     """The loss and each scalar of its `Loss`, summed over the global batch."""
+    digest: str
+    """Of the gradients' bits, before clipping."""
 
 
 class TrainModule:
@@ -41,13 +44,17 @@ class TrainModule:
 
     optimizer: Optimizer
     scheduler: LRScheduler
+    last_result: StepResult
 
-    def __init__(self, model: ParallelModel, args: Recipe) -> None:
+    def __init__(self, model: ParallelModel, args: Recipe, example_rng: ExampleRng) -> None:
         self.model = model
         self.args = args
         self.dims = model.dims
+        self.example_rng = example_rng
+        self.reduction = ExactReduction(model) if args.train.exact else Reduction(model)
         self.on_phase: Callable[[str], None] = note_progress
         """Is told what comes next. A hang report names the phase, and `surefoot plan` counts memory by it."""
+        self._determinism_key = "train.exact" if args.train.exact else "debug.deterministic"
         self._buffers = BufferBackup(model.module)
 
     def begin_step(self) -> None:
@@ -63,15 +70,16 @@ class TrainModule:
     ) -> StepResult:
         """Accumulate the gradient of the global batch's mean loss, and clip it.
 
-        Each micro-batch's summed loss is divided by the count of targets on all ranks, and FSDP is set to sum the
+        Each micro-batch's summed loss is divided by the count of targets on all ranks, and the reduction sums the
         ranks' gradients. So neither the size of a micro-batch nor the layout changes the result.
         """
         targets = max(1, step.targets)
-        sums = Sums(self.dims)
+        sums = self.reduction.new_sums()
         self.model.refresh()
         for number in range(step.num_micro_batches):
             batch, weight = step.batch_on_device(number)  # The weight is 0 where this rank has run out of data.
-            with self.model.running(number, step.num_micro_batches), explaining_nondeterminism():
+            drawing = self.example_rng.drawing_for(step.micro_batch(number).seeds, "loss")
+            with self.reduction.micro_batch(step, number), drawing, explaining_nondeterminism(self._determinism_key):
                 self.on_phase("forward")
                 loss = as_loss(compute_loss(batch))
                 objective = sum(loss.penalties.values(), loss.total)
@@ -81,13 +89,24 @@ class TrainModule:
             after_micro_batch()
 
         self.on_phase("reducing")
-        gradients = Gradients(self.optimizer, self.dims.world)  # Gives an unused weight zeros, as FSDP does.
-        sums.add("squared_norm", gradients.squared_norm())
+        gradients = self.reduction.gradients(self.optimizer)  # Gives an unused weight zeros, as FSDP does.
+        terms = gradients.terms()
+        for name, term in terms.items():
+            sums.add(name, term)
         totals = sums.all_reduce()  # The step's one wait for the device.
         scalars = {name: float(value) for name, value in totals.items() if value.ndim == 0}
-        grad_norm = math.sqrt(scalars.pop("squared_norm"))
+        of_gradients = {name: scalars.pop(name) for name in terms}
+        grad_norm = gradients.norm(of_gradients)
         gradients.clip(grad_norm, self.args.optimizer.max_grad_norm)
-        return StepResult(scalars["loss"] / targets, grad_norm, scalars)
+        digest = gradients.digest(of_gradients["gradients/digest"])
+        self.last_result = StepResult(scalars["loss"] / targets, grad_norm, scalars, digest)
+        return self.last_result
+
+    def digest_gradients(self) -> str:
+        """Of the gradients as they are now. This waits for the device."""
+        gradients = self.reduction.gradients(self.optimizer)
+        (terms,) = self.dims.world.all_gather_numbers([float(gradients.digest_term())])
+        return gradients.digest(sum(terms))
 
     def update(self) -> None:
         self.on_phase("optimizer")
@@ -106,4 +125,6 @@ class TrainModule:
         for number in range(step.num_micro_batches):
             self.on_phase("evaluating")
             batch, weight = step.batch_on_device(number)
-            sums.add_loss(as_loss(compute_loss(batch)), weight)
+            seeds = step.micro_batch(number).seeds  # So every evaluation draws the same numbers as the last.
+            with seeded("evaluation", *seeds, gpu=True), self.example_rng.drawing_for(seeds, "loss"):
+                sums.add_loss(as_loss(compute_loss(batch)), weight)
