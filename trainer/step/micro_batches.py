@@ -73,6 +73,8 @@ class Step:
         self.dims = dims
         self.number = number
         """Counted from 1."""
+        self.skipped = False
+        """Whether its update is left out. That is settled by `on_step_end`."""
         self.data_wait = local_batch.wait
         """Seconds that this rank waited for the loader."""
         self.ends_epoch = local_batch.ends_epoch
