@@ -19,6 +19,7 @@ from callbacks.moe_monitor import MoeMonitor
 from callbacks.profiler import Profiler
 from callbacks.progress import ProgressBar
 from callbacks.spike_guard import SpikeGuard
+from callbacks.step_recorder import StepRecorder
 from callbacks.telemetry import Telemetry
 from callbacks.tensorboard_tracker import TensorBoardTracker
 from callbacks.throughput import Throughput
@@ -32,6 +33,7 @@ def built_in_callbacks(args: Recipe) -> list[Callback]:
     wanted: list[tuple[type[Callback], object]] = [
         (GarbageCollector, args.debug.gc_steps),
         (Throughput, args.logging.report_throughput),  # whatever follows in `on_step_end` is not timed
+        (StepRecorder, True),
         (Telemetry, args.telemetry.enabled),
         (MemoryMonitor, args.memory_monitor.enabled),
         (MoeMonitor, args.moe_monitor.enabled),

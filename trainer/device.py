@@ -5,6 +5,8 @@ What torch offers for any accelerator (streams, events, memory statistics) comes
 
 import logging
 import os
+import platform
+import re
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
@@ -140,6 +142,15 @@ def gpu_memory(rank: Rank) -> int:
     if rank.device.type == "cpu":
         return rank.dry_run.gpu_memory if rank.dry_run else 0
     return torch.get_device_module(rank.device).get_device_properties(rank.device).total_memory
+
+
+def device_model(device: torch.device) -> str:
+    """Its name. Kernels, and so their rounding, are chosen by the model."""
+    if device.type != "cpu":
+        return torch.get_device_module(device).get_device_name(device)
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"^model name\s*: (.+)", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
+    return f"{named[1].strip() if named else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def gpu_generator() -> torch.Generator | None:

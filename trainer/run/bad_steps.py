@@ -35,6 +35,7 @@ class BadSteps:
         if reason:
             logger.warning(f"Step {number} is skipped: {reason}. events.jsonl lists its rows.")
             self.folder.event("skip", number, reason=reason, rows=step.gather_origins())
+            step.skipped = True
             return "skip"
         if self.folder.args.debug.check_nan_inf and not (
             math.isfinite(result.loss) and math.isfinite(result.grad_norm)

@@ -98,12 +98,11 @@ class RunFolder:
         self.append(EVENTS, {"time": now, "event": event, "step": step, **details}, sync=True)
 
     def events(self) -> list[Event]:
-        return [each for each in self.read(EVENTS) if _is_event(each)]
+        return read_events(self.path)
 
     def history(self) -> list[Event]:
         """The events since the run last started from nothing. All ranks call this together."""
-        events = self.world.run_on_rank0(self.events)
-        return events[max((at for at, each in enumerate(events) if each["event"] == "start"), default=0) :]
+        return since_last_start(self.world.run_on_rank0(self.events))
 
     def append(self, name: str, values: Mapping[str, object], sync: bool = False) -> None:
         """One line of strict JSON, in which a number that is not finite is null."""
@@ -123,28 +122,23 @@ class RunFolder:
 
     def read(self, name: str) -> Iterator[Json]:
         """The lines of a file that are JSON objects."""
-        return (values for line in self._lines(name) if (values := _parse(line)) is not None)
+        return (values for line in read_lines(self.path / name) if (values := parse_line(line)) is not None)
 
     def records(self) -> Iterator[Json]:
         """The run's own lines of `metrics.jsonl`. People and their scripts add others."""
-        return (values for values in self.read(METRICS) if _is_record(values, METRIC_KEYS))
+        return (values for values in self.read(METRICS) if is_record(values, METRIC_KEYS))
 
     def rewind(self, name: str, step: int, keys: Sequence[str] = METRIC_KEYS) -> None:
         """Drop the run's own lines of steps after `step`, and any that a crash has torn. Its own have all `keys`."""
 
         def stays(line: bytes) -> bool:
-            if (values := _parse(line)) is None:
-                return not _is_torn(line)
-            return not _is_record(values, keys) or values["step"] <= step
+            if (values := parse_line(line)) is None:
+                return not is_torn(line)
+            return not is_record(values, keys) or values["step"] <= step
 
         if self.world.rank == 0 and (self.path / name).exists():
-            kept = b"".join(line for line in self._lines(name) if stays(line))
+            kept = b"".join(line for line in read_lines(self.path / name) if stays(line))
             atomic.write_file(self.path / name, kept, is_ours=lambda _: True)
-
-    def _lines(self, name: str) -> Iterator[bytes]:
-        if (self.path / name).is_file():
-            with (self.path / name).open("rb") as file:
-                yield from file
 
     def _wrote_recipe(self, path: Path) -> bool:
         data = path.read_bytes()
@@ -169,7 +163,7 @@ class RunFolder:
         """Before anything is written. Release 1 left no mark but its files, so their contents are the proof."""
         if self.path.exists() and not self.path.is_dir():
             raise self.args.error("output_dir", f"is {self.path}, which is a file. Name a folder.")
-        first = _parse(_head(self.path / EVENTS).partition(b"\n")[0]) or {}
+        first = parse_line(_head(self.path / EVENTS).partition(b"\n")[0]) or {}
         if _is_event(first) and ("ranks" in first or self._lock.is_ours()):
             return
         if any(is_checkpoint(path) for path in self.path.glob("checkpoints/step_*")):
@@ -220,6 +214,21 @@ class RunFolder:
                 logger.info(f"The file system of {self.path} {fallback}.")
 
 
+def read_events(run: Path) -> list[Event]:
+    lines = (parse_line(line) or {} for line in read_lines(run / EVENTS))
+    return [each for each in lines if _is_event(each)]
+
+
+def since_last_start(events: list[Event]) -> list[Event]:
+    return events[max((at for at, each in enumerate(events) if each["event"] == "start"), default=0) :]
+
+
+def read_lines(path: Path) -> Iterator[bytes]:
+    if path.is_file():
+        with path.open("rb") as file:
+            yield from file
+
+
 def _head(path: Path) -> bytes:
     if not path.is_file():
         return b""
@@ -227,7 +236,7 @@ def _head(path: Path) -> bytes:
         return file.read(1 << 16)
 
 
-def _parse(line: bytes) -> Json | None:
+def parse_line(line: bytes) -> Json | None:
     try:
         values = json.loads(line)
     except (ValueError, RecursionError):
@@ -235,11 +244,11 @@ def _parse(line: bytes) -> Json | None:
     return values if isinstance(values, dict) else None
 
 
-def _is_record(values: Json, keys: Sequence[str]) -> bool:
+def is_record(values: Json, keys: Sequence[str]) -> bool:
     return type(values.get("step")) is int and all(key in values for key in keys)
 
 
-def _is_torn(line: bytes) -> bool:
+def is_torn(line: bytes) -> bool:
     """A kill leaves the start of a record at the end of the file, and a power cut leaves zeros."""
     start = b'{"step": '
     is_cut_short = start.startswith(line[: len(start)]) and not line.endswith((b"\n", b"}"))

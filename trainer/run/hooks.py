@@ -67,6 +67,13 @@ class Hooks:
             named[name] = callback
         return named
 
+    def users(self) -> dict[str, Callback]:
+        """Those that are not built in."""
+        return {name: each for name, each in self.named().items() if id(each) not in self._built_in}
+
+    def users_override(self, hook: str) -> bool:
+        return any(_overrides(each, hook) for each in self.users().values())
+
     def call(self, hook: str, **details: object) -> None:
         for name, callback in self.named().items():
             if not _overrides(callback, hook):

@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import asdict
 from pathlib import Path
 
 from callbacks.results import ResultWriter
@@ -16,6 +17,7 @@ from trainer.checkpoint.sources import source_folders
 from trainer.data import StepLoader
 from trainer.rng import preserved_rng
 from trainer.run.bad_steps import BadSteps
+from trainer.run.conditions import Arithmetic, digest_callbacks, step_settings, warn_if_bits_change
 from trainer.run.folder import RECIPE, Event, RunFolder
 from trainer.run.hooks import Hooks
 from trainer.run.host_memory import keep_freed_memory
@@ -24,6 +26,7 @@ from trainer.run.requests import Requests
 from trainer.run.results import Results, furthest_step
 from trainer.run.saves import Saves
 from trainer.run.signals import stopping_on_signals
+from trainer.run.step_log import StepLog
 from trainer.run.summary import describe_model, describe_steps
 from trainer.run.watchdog import Watchdog
 
@@ -56,7 +59,8 @@ class Run:
         self.args = folder.args
         self.world = folder.world
         self.state = self.provenance.state
-        self.saves = Saves(checkpoints, folder, hooks)
+        self.step_log = StepLog(folder)
+        self.saves = Saves(checkpoints, folder, hooks, self.step_log)
         self.results = Results(folder, self.provenance)
         self.bad_steps = BadSteps(requests, self.saves)
         self.first_step = 0
@@ -107,15 +111,20 @@ class Run:
 
         self.world.run_on_rank0(lambda: self.results.check_sources(self.args, source_folders(self.provenance)))
         self.world.run_on_rank0(self.provenance.try_assets)
-        inputs = self._digest_inputs()  # reads the frozen models' configs now, while they are there
+        inputs = self.digest_inputs()  # reads the frozen models' configs now, while they are there
         changes = self.world.run_on_rank0(lambda: changes_since(self.folder.path / RECIPE, self.args)) | self.changes
         self._go_back(history, resumed, self._repeats_last_start(history, changes, inputs))
         self.folder.write_recipe()
-        layout = {"ranks": self.world.size, "precision": str(model.dtype).removeprefix("torch.")}
+        arithmetic = Arithmetic.measure(model, micro_batch_size, micro_batch_tokens)
+        layout = {"ranks": self.world.size, "precision": arithmetic.precision}
         details = {**layout, "run": self.provenance.lineage.run, "config_sha256": self.folder.recipe_checksum()}
         details["data_fingerprint"] = self.provenance.data_fingerprint
         details["inputs"] = inputs
+        details["arithmetic"] = asdict(arithmetic)
+        details["settings"] = step_settings(self.args)
+        details["callbacks"] = digest_callbacks(self.args, self.hooks.users())
         if resumed:
+            warn_if_bits_change(history, arithmetic)
             logger.info(f"Resuming from {self.loaded or 'memory'} at step {state.global_step}.")
             self.folder.event("resume", state.global_step, checkpoint=self.loaded, **details)
         else:
@@ -134,7 +143,7 @@ class Run:
             keep_freed_memory()
         return True
 
-    def _digest_inputs(self) -> dict[str, str]:
+    def digest_inputs(self) -> dict[str, str]:
         """What shapes the results besides the training data, and can change while the recipe stays the same."""
         sources = self.checkpoints.sources.describe()
         inputs = {
@@ -154,7 +163,8 @@ class Run:
         self.bad_steps.known = {each["step"]: each["reason"] for each in rollbacks}
         self.checkpoints.quarantine_after(step)
         if not comes_again:
-            self.world.run_on_rank0(lambda: self.results.quarantine_after(step))
+            self.world.run_on_rank0(lambda: self.results.quarantine_after(step, self.step_log.name))
+        self.step_log.rewind(step)  # Before this start's event, after which later lines count as this start's.
         if not resumed:
             run = history[0].get("run") if comes_again else None
             self._begin_attempt(run)

@@ -57,7 +57,7 @@ class Results:
         atomic.point(self.latest, export.name)
         return True
 
-    def quarantine_after(self, step: int) -> None:
+    def quarantine_after(self, step: int, step_log: str) -> None:
         """The run goes back to `step` and may not come to the same results again, so the later ones are kept."""
         kept = []
         later = [self.export_path(each) for each in self._exported_steps() if each > step]
@@ -70,6 +70,8 @@ class Results:
             atomic.unpoint(self.latest)
         if any(record["step"] > step for record in self.folder.records()):
             kept.append(atomic.quarantine_copy(self.folder.path / METRICS, "superseded"))
+            if (self.folder.path / step_log).is_file():
+                kept.append(atomic.quarantine_copy(self.folder.path / step_log, "superseded"))
         # W&B and MLflow keep a step's first value, so under the old ids they would show nothing of the new run.
         if kept and step == 0 and (self.folder.path / TRACKERS).exists():
             kept.append(atomic.quarantine(self.folder.path / TRACKERS, "superseded"))

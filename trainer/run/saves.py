@@ -7,6 +7,7 @@ from trainer.progress import note_progress
 from trainer.rng import preserved_rng
 from trainer.run.folder import RunFolder
 from trainer.run.hooks import Hooks
+from trainer.run.step_log import StepLog
 
 logger = logging.getLogger("surefoot")
 
@@ -14,14 +15,16 @@ logger = logging.getLogger("surefoot")
 class Saves:
     """All ranks call each method together."""
 
-    def __init__(self, checkpoints: CheckpointManager, folder: RunFolder, hooks: Hooks) -> None:
+    def __init__(self, checkpoints: CheckpointManager, folder: RunFolder, hooks: Hooks, step_log: StepLog) -> None:
         self.checkpoints = checkpoints
         self.folder = folder
         self.hooks = hooks
+        self.step_log = step_log
 
     def save(self, background: bool) -> None:
         self.finish(block=True)
         note_progress("saving")
+        self.step_log.sync()  # First: no resume takes the steps before a checkpoint again.
         checkpoints = self.checkpoints
         checkpoints.begin_save(checkpoints.snapshot(), checkpoints.provenance.state.global_step, background)
         self.finish(block=not background)
