@@ -62,6 +62,7 @@ from trainer.run.hooks import CallbackSpec, Hooks, plan_callbacks
 from trainer.run.lifecycle import Run
 from trainer.run.requests import Requests
 from trainer.run.results import Results
+from trainer.run.step_log import StepLog
 from trainer.run.watchdog import Watchdog
 from trainer.state import TrainerState
 from trainer.step.batch_edits import keep_padded_copy, refuse_late_edits, repack_if_edited
@@ -143,6 +144,8 @@ class BaseTrainer:
     run_folder: RunFolder
     run_results: Results
     """The exports in `hf/` and `best/`."""
+    step_log: StepLog
+    """`steps.jsonl`."""
     checkpoint_manager: CheckpointManager
     run: Run
     """How the run begins and ends, when it saves, and what becomes of a bad step."""
@@ -214,6 +217,7 @@ class BaseTrainer:
         loaders = self.train_dataloader, self.eval_dataloaders
         self.run = Run(self.run_folder, manager, *loaders, self.hooks, self.requests, self.watchdog)
         self.run_results = self.run.results
+        self.step_log = self.run.step_log
         for name, make_callback in planned:
             self.hooks.add(name, make_callback(self))
         self.hooks.call("on_init_end")
