@@ -29,9 +29,12 @@ NOT_DATA = re.compile(
     r"[._].*|~\$.*|(readme|licen[cs]e)(\.(md|txt))?|(state|dataset_infos?|dataset_dict)\.json", re.IGNORECASE
 )
 RUN_OUTPUT = re.compile(
-    r"((events|metrics|trackers|expert_load)\.jsonl|config\.yaml|hang_report\.txt|report\.html|checkpoints"
+    r"((events|metrics|trackers|expert_load|steps\.surefoot)\.jsonl|config\.yaml|hang_report\.txt|report\.html|checkpoints"
     r"|hf|best|telemetry|profiler|tensorboard|wandb|mlflow\.db|mlflow_artifacts)(\.(damaged|superseded|kept).*)?"
 )
+STEP_LOG = re.compile(r"steps\.jsonl(\.superseded.*)?")
+FIRST_STEP = re.compile(rb'\{"step": \d+, "loss": [^,]+, "grad_norm": [^,]+, "grad_digest": |\Z')
+"""How a run's own `steps.jsonl` starts, unless it is empty. A run leaves that name to a file of the user's."""
 FIRST_EVENT = re.compile(rb'\{"time": "[^"]+", "event": "\w+", "step": \d+, .*"ranks": ')
 
 
@@ -142,17 +145,22 @@ def _without_run_output(names: list[str]) -> list[str]:
     """A run folder may hold data too, so where it is named or matched, only what the run writes is left out."""
 
     def is_output(path: Path) -> bool:
+        if STEP_LOG.fullmatch(path.name) and _starts_like(path, FIRST_STEP) and _is_run_folder(path.parent):
+            return True
         return any(RUN_OUTPUT.fullmatch(each.name) and _is_run_folder(each.parent) for each in (path, *path.parents))
 
     return [name for name in names if not is_output(Path(name))]
 
 
 def _is_run_folder(folder: str | Path) -> bool:
-    events = os.path.join(folder, "events.jsonl")
-    if not (os.path.isfile(events) and os.access(events, os.R_OK)):
+    return _starts_like(Path(folder, "events.jsonl"), FIRST_EVENT)
+
+
+def _starts_like(path: Path, first_line: re.Pattern[bytes]) -> bool:
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return False
-    with open(events, "rb") as file:
-        return bool(FIRST_EVENT.match(file.readline(1 << 16)))
+    with open(path, "rb") as file:
+        return bool(first_line.match(file.readline(1 << 16)))
 
 
 def _is_within(path: str, folder: str) -> bool:
