@@ -89,6 +89,10 @@ def _build_parser() -> argparse.ArgumentParser:
     check.add_argument("--steps", type=_at_least(2), default=6, metavar="N", help="steps in each trial (default: 6)")
     check.add_argument("--world-size", type=_at_least(2), default=2, metavar="N", help="ranks to try (default: 2)")
 
+    replay = command("replay", "Take a run's steps again, compare them with its record, and list a step's examples.")
+    _add_recipe(replay)
+    replay.add_argument("--step", type=_at_least(1), required=True, metavar="N", help="the last step to take")
+
     verify = command("verify", "Check every file of a checkpoint or an export against its checksum.")
     verify.add_argument("checkpoint", metavar="CHECKPOINT", help="such as RUN/checkpoints/step_100 or RUN/hf/latest")
 
