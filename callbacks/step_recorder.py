@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from callbacks.base import Callback
-from trainer.step_log import StepRecord
+from trainer.run.step_log import StepRecord
 
 if TYPE_CHECKING:
     from trainer import BaseTrainer, TrainerState
