@@ -110,7 +110,7 @@ def matmul_rate(precision: str) -> float:
 def run_case(key: str, case: Case, scratch: Path, options: Any) -> None:
     fill(case, options.data, scratch)
     entries: list[tuple[str, str, dict[str, Any]]] = [("Surefoot", "defaults", {})]
-    entries += [("Surefoot", each, dict([each.split("=", 1)])) for each in options.also]
+    entries += [("Surefoot", each, dict(one.split("=", 1) for one in each.split())) for each in options.also]
     entries += [(case.peer, label, settings) for label, settings in case.peer_settings.items()]
     rates = {each: matmul_rate(each) for each in ([case.precision] if case.precision else ["bf16", "fp32"])}
     case.precision = max(rates, key=rates.__getitem__)
@@ -135,7 +135,7 @@ def main() -> None:
     parser.add_argument(
         "--clock", choices=["wall", "cpu"], default="wall", help="cpu: for one thread on a busy machine"
     )
-    parser.add_argument("--also", action="append", default=[], metavar="key=value", help="Surefoot with this setting")
+    parser.add_argument("--also", action="append", default=[], metavar="key=value", help="Surefoot with these, too")
     parser.add_argument("--only", default="", metavar="REGEX", help="the table's trainers to run")
     parser.add_argument("--no-score", dest="score", action="store_false", help="leave out the held-out loss")
     options = parser.parse_args()

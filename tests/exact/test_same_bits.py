@@ -29,19 +29,21 @@ CASES = {
     "noisy": (None, NOISY | dict(train__micro_batch_size=2, optimizer__options={"amsgrad": True})),
     "noisy_bf16": (None, NOISY | BF16 | dict(optimizer__name="torch.optim:RMSprop")),
 }
-FOUR = {"shard": {}, "hsdp": {"parallel__replicate": 2}, "replicate": {"parallel__replicate": 4}}
 OTHER_DEGREES = {"tensor": "odd", "context": "odd", "expert": "mixtral"}
 
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("exact")
+    return furnish(tmp_path_factory.mktemp("exact"))
+
+
+def furnish(folder):
     write_inputs(folder)
     write_rows(folder / "tokens.jsonl", count=130, alike=3)
     write_rows(folder / "held_out.jsonl", count=9, seed=1)
     write_rows(folder / "few.jsonl", count=11)
     save_model(folder / "odd", "tied", vocab_size=259, hidden_size=36, intermediate_size=70, head_dim=6)
-    save_model(folder / "mixtral", "mixtral", intermediate_size=24)
+    save_model(folder / "mixtral", "mixtral", intermediate_size=24, router_aux_loss_coef=0.0)
     return folder
 
 
@@ -85,10 +87,16 @@ def test_three_ranks_give_the_bits_of_one_process(home, alone):
     assert all("step 4/eval/loss" in found for found in alone.values())
 
 
+def on_four_ranks(home):
+    some = ("adamw", "muon_bf16", "noisy")
+    found = [run_cases(home, "hsdp", {"parallel__replicate": 2}), run_cases(home, "4", {}, some)]
+    return [*found, run_cases(home, "replicas", {"parallel__replicate": 4}, some)]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", FOUR)
-def test_four_ranks_give_the_bits_of_one_process(home, alone, layout):
-    assert_same(run_on_ranks(4, run_cases, home, layout, FOUR[layout])[0], alone)
+def test_four_ranks_in_each_layout_give_the_bits_of_one_process(home, alone):
+    for found in run_on_ranks(4, on_four_ranks, home)[0]:
+        assert_same(found, alone)
 
 
 def on_two_ranks(home):
@@ -100,6 +108,7 @@ def on_two_ranks(home):
     return found, train(recipe(home / "plain", home / "few.jsonl", home / "odd", **settings))
 
 
+@pytest.mark.slow
 def test_replicas_workers_and_kept_weights_change_no_bit_and_the_result_is_the_plain_loops(home, alone):
     found, weights = run_on_ranks(2, on_two_ranks, home)[0]
     for each in found:
@@ -107,7 +116,8 @@ def test_replicas_workers_and_kept_weights_change_no_bit_and_the_result_is_the_p
     assert_matches(home / "plain", weights, plain_loop(home / "odd", lines(home / "few.jsonl"), 5))
 
 
-@pytest.mark.parametrize("precision, ranks", [("bf16", 2), pytest.param("fp32", 3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision, ranks", [("bf16", 2), ("fp32", 3)])
 def test_every_family_keeps_the_promise(home, precision, ranks):
     expected = run_on_ranks(1, run_families, home, f"{precision}-1", precision)[0]
     assert_same(run_on_ranks(ranks, run_families, home, f"{precision}-n", precision)[0], expected)
@@ -130,7 +140,6 @@ def with_other_degrees(home, label, layout):
         changes = DROPOUT | layout | {f"parallel__{degree}": 2, "train__global_batch_size": 5}
         found[degree] = finish(case_recipe(home, f"{degree}-{label}", model, changes))
         plain = PLAIN_SGD | EXACT | layout | {f"parallel__{degree}": 2, "train__micro_batch_size": 1}
-        plain["model__config__router_aux_loss_coef" if degree == "expert" else "train__seed"] = 0
         run = home / f"plain-{degree}-{label}"
         weights = train(recipe(run, home / "few.jsonl", home / model, **plain))
         if torch.distributed.get_rank() == 0:

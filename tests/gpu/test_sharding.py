@@ -10,9 +10,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.exact import test_same_bits as exact
+from tests.exact.outcomes import outcome
 from tests.gpu import test_families
 from tests.gpu.launch import each_apart, is_simulated, on_cpu, on_gpu
 from tests.gpu.runs import (
+    WaitCounter,
     assert_close_in_bf16,
     assert_resumed_exactly,
     assert_same_in_fp32,
@@ -22,7 +25,7 @@ from tests.gpu.runs import (
 )
 from tests.parallel.cases import furnish, make_recipe
 from tests.tasks.inputs import write_inputs
-from trainer import BaseTrainer
+from trainer import BaseTrainer, build_trainer
 from trainer.device import claim_device, collective_backend
 
 pytestmark = pytest.mark.gpu
@@ -127,3 +130,24 @@ def test_each_family_under_fsdp(families, cpu, name):
 @pytest.mark.parametrize("layout", PAIRS)
 def test_four_ranks_in_each_pair_of_layouts(four_ranks, cpu, layout):
     check(four_ranks[layout], cpu[model_for(layout)], {"expert_parallel.py"} if "expert" in layout else set())
+
+
+def run_exactly(home, label, layout):
+    found, waits = {}, {}
+    for name in ("adamw_bf16", "muon", "lora_bf16", "noisy"):
+        model, changes = exact.CASES[name]
+        counter = WaitCounter()
+        trainer = build_trainer(exact.case_recipe(home, f"{name}-{label}", model, changes | layout), [counter])
+        trainer.train()
+        found[name], waits[name] = outcome(trainer), own_waits(counter.waits)
+    return found, waits
+
+
+def test_an_exact_run_has_the_same_bits_on_one_gpu_and_on_two_and_waits_once_a_step(tmp_path):
+    exact.furnish(tmp_path)
+    alone, waits = on_gpu(1, run_exactly, tmp_path, "1", {}, compiles=not is_simulated())[0]
+    assert waits["adamw_bf16"] == {"sums.py": 1}
+    for label, layout in (("shard", {}), ("replicate", {"parallel__replicate": 2})):
+        found, waits = on_gpu(2, run_exactly, tmp_path, label, layout, compiles=not is_simulated())[0]
+        exact.assert_same(found, alone)
+        assert waits["adamw_bf16"] == {"sums.py": 1}

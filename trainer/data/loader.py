@@ -97,6 +97,8 @@ class StepLoader(StatefulDataLoader):
         cut: Cut | None = None,
     ) -> None:
         """With a `cut`, micro-batches are made before ranks come into it, and `prepare` must leave them as they are."""
+        if args.train.exact and cut is None:
+            raise args.error("train.exact", "needs the loader of `BaseTrainer.build_dataloader`.")
         self.examples = dataset
         self.train = train
         self.max_seq_len = max_seq_len

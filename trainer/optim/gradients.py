@@ -43,7 +43,10 @@ class Gradients:
         return math.sqrt(totals["gradients/squared_norm"])
 
     def digest_term(self) -> Tensor:
-        """The sum of the elements' bits as integers, which no order of adding changes, and any one flipped bit does."""
+        """The sum of the elements' bits as integers, which no order of adding changes, and any one flipped bit does.
+
+        It misses elements that change places, and flips that cancel. Those show in the next step.
+        """
         sums: dict[int, list[Tensor]] = {}
         for shards, bucket in self._buckets():
             sums.setdefault(shards, []).append(bucket.view(torch.int32).sum(dtype=torch.int64))

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from trainer.config import Recipe
 from trainer.forward.agreement import first_line
 from trainer.forward.cpu.openblas import prefers_openblas
+from trainer.optim.muon import Muon
 from trainer.rng import preserved_rng
 from trainer.step.buffers import persistent_buffers
 from trainer.step.determinism import use_deterministic_algorithms
@@ -67,7 +68,9 @@ class BufferWatch:
 def refuse_inexact_optimizer(optimizer: Optimizer, device: torch.device, args: Recipe) -> None:
     """Try it on a matrix, whole and in rows. Muon's own groups gather each matrix, so they need no such proof."""
     name = type(optimizer).__name__
-    for group in (group for group in optimizer.param_groups if not group.get("muon")):
+    for group in optimizer.param_groups:
+        if isinstance(optimizer, Muon) and group["muon"]:
+            continue
         try:
             whole, in_rows = (_try_steps(optimizer, group, rows, device) for rows in (PROBE_SHAPE[0], 1))
         except Exception as error:
