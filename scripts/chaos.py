@@ -1,105 +1,98 @@
-"""Kill a two-rank run again and again, and check that it ends exactly as an unbroken run does.
+"""Kill a run again and again, and check that it ends exactly as an unbroken run does.
 
-    python scripts/chaos.py [--kills 50] [--seed 0] [--folder outputs/chaos]
+    python scripts/chaos.py [--exact] [--kills 50] [--start cold|fork] [--seed 0] [--folder outputs/chaos]
 
-The run has dropout, shuffling, packing, several epochs, evaluations, exports and background saves. SIGKILL goes to
-one rank, to the launcher or to all of them: within a step, while a save is being written, or while a resume loads.
+The run has dropout, clipping, shuffling, packing, several epochs, evaluations, exports and background saves. SIGKILL
+goes to one rank, to the launcher or to all of them: within a step, while a save is being written, or while a resume
+loads. Both runs are on two ranks. With --exact they have train.exact, each restart is on a random one to four ranks,
+and the unbroken run is one process.
 """
 
 import argparse
-import json
-import os
 import random
-import subprocess
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
+from chaos_parts.launch import Launcher, Layout, random_layout
+from chaos_parts.outcome import first_difference, logged_step, read_outcome, start_steps
+from chaos_parts.workload import write_recipe
 
-STEPS_PER_KILL, SAVE_STEPS, SPARE_STEPS = 5, 3, 40
-COMPARED = ("step", "epoch", "loss", "grad_norm", "lr", "tokens", "eval/loss")
-
-
-def write_recipe(folder: Path, steps: int, seed: int) -> Path:
-    draw = random.Random(seed)
-    words = ["".join(draw.choices("abcdefgh", k=draw.randint(2, 6))) for _ in range(40)]
-    for name, count in (("train", 150), ("eval", 7)):
-        rows = (json.dumps({"text": " ".join(draw.choices(words, k=draw.randint(2, 9)))}) for _ in range(count))
-        (folder / f"{name}.jsonl").write_text("\n".join(rows))
-    model = {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 96, "resid_pdrop": 0.1}
-    recipe = {
-        "model": {"tokenizer": "bytes", "config": model},
-        "data": {"train": str(folder / "train.jsonl"), "eval": str(folder / "eval.jsonl"), "packing": True},
-        "train": {"max_steps": steps, "global_batch_size": 3},
-        "optimizer": {"lr": 3e-3},
-        "checkpoint": {"save_steps": SAVE_STEPS, "save_async": True, "keep_last": 2, "hf_steps": 25},
-        "eval": {"eval_steps": 20},
-        "logging": {"log_steps": 2},
-    }
-    (folder / "recipe.yaml").write_text(json.dumps(recipe))
-    return folder / "recipe.yaml"
+STEPS_PER_KILL, SPARE_STEPS = 5, 40
+MOST_RANKS = 4
+TWO_RANKS = Layout(replicate=1, shard=2)
+LONGEST_DELAY = {"step": 0.1, "save": 0.05, "start-up": 0.5}
+"""Seconds from the beginning of each moment to the kill."""
 
 
-def launch(recipe: Path, run: Path) -> psutil.Popen:
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node", "2", "-m", "surefoot", "train", "--config", str(recipe)]
-    environment = dict(os.environ, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
-    with run.with_suffix(".log").open("a") as log:
-        return psutil.Popen([*command, f"output_dir={run}"], env=environment, stdout=log, stderr=subprocess.STDOUT)
+@dataclass
+class Kill:
+    layout: Layout
+    step: int
+    """The run must have reached it, unless the moment is the start-up."""
+    moment: str
+    delay: float
+    victim: str
+    rank: int
+    """Which, if the victim is one rank."""
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    whole_lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in whole_lines]
+def plan_kills(draw: random.Random, count: int, exact: bool) -> list[Kill]:
+    kills = []
+    for step in sorted(draw.sample(range(1, count * STEPS_PER_KILL + 1), count)):
+        layout = random_layout(draw, MOST_RANKS) if exact else TWO_RANKS
+        moment = draw.choices(["step", "save", "start-up"], [4, 5, 1])[0]
+        victim = draw.choices(["one rank", "launcher", "all"], [2, 1, 1])[0]
+        delay = draw.uniform(0, LONGEST_DELAY[moment])
+        kills.append(Kill(layout, step, moment, delay, victim, draw.randrange(layout.ranks)))
+    return kills
 
 
-def kill_once(recipe: Path, run: Path, step: int, moment: str, victim: str, delay: float) -> bool:
-    """Start the run and kill it at that moment, once it has reached `step`. Returns whether a save was cut short."""
+def is_saving(run: Path) -> bool:
+    return any(run.glob("checkpoints/.step_*.partial"))
 
-    def count_starts() -> int:
-        return sum(event["event"] in ("start", "resume") for event in read_lines(run / "events.jsonl"))
+
+def kill_once(recipe: Path, run: Path, kill: Kill, fork: bool) -> None:
+    """Start the run, kill it, and wait until all its processes are gone."""
 
     def holder() -> str:
         return (run / ".lock").read_text() if (run / ".lock").exists() else ""
 
-    def is_saving() -> bool:
-        return any(run.glob("checkpoints/.step_*.partial"))
+    starts, old_holder = len(start_steps(run)), holder()
+    launcher = Launcher(recipe, run, kill.layout, fork)
 
-    starts, old_holder, launcher = count_starts(), holder(), launch(recipe, run)
-
-    def wait_until(condition: Callable[[], bool]) -> None:
+    def wait_until(condition: Callable[[], bool], pause: float = 0.05) -> None:
         while not condition():
             if launcher.poll() is not None:
-                raise SystemExit(f"The run ended before it was killed. See {run.with_suffix('.log')}.")
-            time.sleep(0.01)
+                raise SystemExit(f"The run ended before it was killed. See {launcher.log}.")
+            time.sleep(pause)
 
     wait_until(lambda: holder() != old_holder)
-    ranks = launcher.children()
-    if moment == "start-up":
-        delay *= 10
-    else:
-        wait_until(lambda: count_starts() > starts)
-        wait_until(lambda: any(record["step"] >= step for record in read_lines(run / "metrics.jsonl")[-1:]))
-        wait_until(is_saving if moment == "save" else lambda: True)
-    time.sleep(delay)
-    victims = {"first rank": ranks[:1], "second rank": ranks[1:], "launcher": [launcher], "all": [*ranks, launcher]}
-    for process in victims[victim]:
+    ranks = launcher.process.children()
+    if kill.moment != "start-up":
+        wait_until(lambda: len(start_steps(run)) > starts)
+        wait_until(lambda: logged_step(run) >= kill.step)
+    if kill.moment == "save":
+        wait_until(lambda: is_saving(run), pause=0.01)
+    time.sleep(kill.delay)
+    everyone = [*ranks, launcher.process]
+    victims = {"one rank": [ranks[kill.rank]], "launcher": [launcher.process], "all": everyone}
+    for process in victims[kill.victim]:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     deadline = time.monotonic() + 60
-    while survivors := [process for process in (*ranks, launcher) if is_alive(process)]:
+    while survivors := [process for process in everyone if is_alive(process)]:
         if time.monotonic() > deadline:
             for process in survivors:
                 process.kill()
-            raise SystemExit(f"{len(survivors)} processes outlived the kill of the {victim}.")
+            raise SystemExit(f"{len(survivors)} processes outlived the kill ({kill.victim}).")
         time.sleep(0.05)
     launcher.wait()
-    return is_saving()
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -109,37 +102,55 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def outcome(recipe: Path, run: Path) -> tuple[bytes, list[list[Any]]]:
-    """Let the run finish. Returns its exported fp32 weights and its records."""
-    if launch(recipe, run).wait():
-        raise SystemExit(f"The run failed. See {run.with_suffix('.log')}.")
-    records = [[record.get(key) for key in COMPARED] for record in read_lines(run / "metrics.jsonl")]
-    return (run / "hf" / "latest" / "model.safetensors").read_bytes(), records
+def finish(launcher: Launcher) -> None:
+    if launcher.wait():
+        raise SystemExit(f"The run failed. See {launcher.log}.")
+
+
+def count_kept_steps(layouts: list[Layout], run: Path, last_step: int) -> Counter[Layout]:
+    """Steps that a kill undid do not count. `layouts` has one entry for each start that the run recorded."""
+    starts = start_steps(run)
+    kept: Counter[Layout] = Counter()
+    for layout, first, last in zip(layouts, starts, [*starts[1:], last_step], strict=True):
+        kept[layout] += last - first
+    return kept
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--exact", action="store_true", help="train.exact, on a random one to four ranks")
     parser.add_argument("--kills", type=int, default=50)
+    how = "fork torchrun from a process that has imported torch and transformers (default with --exact), or execute it"
+    parser.add_argument("--start", choices=["fork", "cold"], help=how)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path, default=Path("outputs/chaos"), help="must not exist yet")
     options = parser.parse_args()
+    fork = options.start == "fork" if options.start else options.exact
     options.folder.mkdir(parents=True)
-    draw, last = random.Random(options.seed), options.kills * STEPS_PER_KILL
-    recipe, broken = write_recipe(options.folder, last + SPARE_STEPS, options.seed), options.folder / "broken"
+    draw, last_step = random.Random(options.seed), options.kills * STEPS_PER_KILL + SPARE_STEPS
+    recipe = write_recipe(options.folder, last_step, options.seed, options.exact)
+    broken, unbroken = options.folder / "broken", options.folder / "unbroken"
 
     tally: Counter[str] = Counter()
-    for number, step in enumerate(sorted(draw.sample(range(1, last + 1), options.kills)), 1):
-        moment = draw.choices(["step", "save", "start-up"], [4, 5, 1])[0]
-        victim = draw.choice(["first rank", "second rank", "launcher", "all"])
-        cut_short = kill_once(recipe, broken, step, moment, victim, draw.uniform(0, 0.05))
-        tally.update([victim, *(["saves cut short"] if cut_short else [])])
-        print(f"kill {number}: {victim}, in a {moment}, from step {step}", flush=True)
+    layouts: list[Layout] = []
+    for number, kill in enumerate(plan_kills(draw, options.kills, options.exact), 1):
+        kill_once(recipe, broken, kill, fork)
+        tally.update([kill.victim, *(["saves cut short"] if is_saving(broken) else [])])
+        if len(start_steps(broken)) > len(layouts):
+            layouts.append(kill.layout)
+        print(f"kill {number}: {kill.victim}, in a {kill.moment}, from step {kill.step}, on {kill.layout}", flush=True)
+    layouts.append(random_layout(draw, MOST_RANKS) if options.exact else TWO_RANKS)
+    finish(Launcher(recipe, broken, layouts[-1], fork))
+    finish(Launcher(recipe, unbroken, None if options.exact else TWO_RANKS))  # Always a cold start.
 
-    (weights, records), expected = outcome(recipe, broken), outcome(recipe, options.folder / "unbroken")
-    print(f"{options.kills} kills: {dict(tally)}")
-    print(f"final weights: {'identical' if weights == expected[0] else 'DIFFERENT'}")
-    print(f"{len(records)} records: {'identical' if records == expected[1] else 'DIFFERENT'}")
-    return 0 if (weights, records) == expected else 1
+    print(f"{options.kills} kills, with {'forked' if fork else 'cold'} starts: {dict(tally)}")
+    for layout, steps in sorted(count_kept_steps(layouts, broken, last_step).items()):
+        print(f"{steps} of the {last_step} steps were taken on {layout}")
+    ours, expected = read_outcome(broken, last_step), read_outcome(unbroken, last_step)
+    differences = {part: first_difference(ours[part], expected[part]) for part in expected}
+    for part, difference in differences.items():
+        print(f"{part}, {len(expected[part])} items: {f'DIFFERENT ({difference})' if difference else 'identical'}")
+    return 1 if any(differences.values()) else 0
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -138,9 +139,22 @@ def test_torchrun_restarts_a_run_whose_rank_was_killed(tmp_path, unbroken):
     assert_same_run(tmp_path / "run", unbroken)
 
 
+def chaos(folder, *options):
+    script = [sys.executable, ROOT / "scripts" / "chaos.py", *options, "--folder", folder]
+    result = subprocess.run(script, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0 and result.stdout.count("identical") == 4, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.slow
+def test_a_short_exact_chaos_run_on_one_to_four_ranks_ends_as_one_process_does(tmp_path):
+    report = chaos(tmp_path / "chaos", "--exact", "--kills", "8")
+    kept = re.findall(r"^[1-9]\d* of the 80 steps were taken on replicate (\d), shard (\d)", report, re.MULTILINE)
+    assert len({int(replicate) * int(shard) for replicate, shard in kept}) >= 3, report
+    assert "steps.jsonl, 80 items: identical" in report
+
+
 @pytest.mark.slow
 def test_a_short_chaos_run_ends_as_an_unbroken_one(tmp_path):
-    script = [sys.executable, ROOT / "scripts" / "chaos.py", "--kills", "3", "--folder", tmp_path / "chaos"]
-    result = subprocess.run(script, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0 and result.stdout.count("identical") == 2, result.stdout + result.stderr
+    assert "3 kills, with cold starts" in chaos(tmp_path / "chaos", "--kills", "3")
     assert json.loads((tmp_path / "chaos" / "broken" / "hf" / "latest" / "surefoot.json").read_text())["step"] == 55
