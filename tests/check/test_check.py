@@ -82,7 +82,7 @@ def test_a_collective_on_one_rank_is_reported_and_not_waited_for(tmp_path, monke
 
 
 def test_a_loss_that_draws_noise_is_not_called_wrong(tmp_path):
-    assert verdict_of("micro-batches", own(tmp_path, "noise"), tmp_path).outcome == "skipped"
+    assert verdict_of("micro-batches", own(tmp_path, "noise"), tmp_path).outcome == "ok"
 
 
 def test_sound_code_with_dropout_of_its_own_passes_and_the_run_folder_is_left_alone(tmp_path, capsys):

@@ -9,20 +9,29 @@ from pathlib import Path
 
 from trainer.base import BaseTrainer
 from trainer.check import verdicts
+from trainer.check.draws import Change
 from trainer.check.launch import run_elsewhere
+from trainer.check.layouts import Layouts
 from trainer.check.observer import Trace
-from trainer.check.recipes import layout_for, short_recipe
+from trainer.check.recipes import (
+    describe_ranks,
+    exact_layouts,
+    layout_for,
+    model_parallel_ranks,
+    short_recipe,
+    with_layout,
+    with_micro_batch_size,
+)
 from trainer.check.trials import Score, score_export, train_as_written, train_plainly
 from trainer.check.verdicts import Verdict
 from trainer.config import Recipe, require_extra
+from trainer.config.schema import ParallelConfig
 from trainer.device import gpu_count
 from trainer.errors import UserError
 from trainer.run.processes import Crash, run_apart
 
 SHORTEST_WAIT = 30
 """Seconds without progress after which a trial counts as hung."""
-BEYOND_CHANCE = 10
-"""A gap this many times the one between two seeds is not the work of random numbers."""
 
 
 class Checks:
@@ -36,7 +45,7 @@ class Checks:
         # Trials that are compared need the same kind of device.
         gpus = run_apart(gpu_count)  # once this process had asked CUDA, none of its forks could use a GPU
         self.on_few_gpus = {"CUDA_VISIBLE_DEVICES": ""} if gpus < ranks else {}
-        self.force_determinism = gpus > 0 and not given.debug.deterministic
+        self.force_determinism = gpus > 0 and not (given.debug.deterministic or given.train.exact)
 
     def run(self, open_export: Callable[[Path, Recipe], BaseTrainer]) -> Iterator[tuple[str, Verdict]]:
         """A recipe that cannot take its steps at all raises. Any later failure is a verdict."""
@@ -58,12 +67,14 @@ class Checks:
             yield "repeat", (repeat := _guarded("A second run", lambda: self._repeat(unbroken)))
             unsteady = Verdict("skipped", "Runs cannot be compared until a run repeats.") if repeat.cause else None
             yield "resume", unsteady or _guarded("The resumed run", lambda: self._resume(unbroken))
+        if self.args.train.exact:
+            yield "exact", unsteady or self._on_ranks(lambda: self._exact(unbroken))
 
         yield "micro-batches", (micro := _guarded("In fp32 and without dropout, a run", lambda: self._micro(unsteady)))
-        if not hasattr(self, "plain"):
+        if not hasattr(self, "layouts"):
             return
         unsteady = unsteady or (Verdict("skipped", "Micro-batches must agree first.") if micro.cause else None)
-        yield "ranks", unsteady or _guarded(f"On {self.ranks} ranks, the run", self._ranks)
+        yield "ranks", unsteady or self._on_ranks(self._ranks)
         yield "export", _guarded("Loading the export", lambda: self._export(open_export))
 
     def _repeat(self, unbroken: Trace) -> Verdict:
@@ -84,46 +95,54 @@ class Checks:
         repeat = verdicts.judge_repeat(unbroken, repeated)
         return repeat if repeat.cause else verdicts.judge_resume(unbroken, self.stopped, resumed, repeated)
 
+    def _exact(self, unbroken: Trace) -> Verdict:
+        """As written, but with enough micro-batches to give each rank one."""
+        too_few = unbroken.steps[min(unbroken.steps)].num_micro_batches < self.ranks
+        args = with_micro_batch_size(self.args, 1) if too_few else self.args
+        fewest, layout = exact_layouts(self.given, self.ranks)
+
+        def train(layout: ParallelConfig, ranks: int) -> Trace:
+            shutil.rmtree(args.output_dir, ignore_errors=True)
+            work = functools.partial(train_as_written, with_layout(args, layout), force_determinism=False)
+            return run_apart(work, ranks, self.environment | self.on_few_gpus)
+
+        few = model_parallel_ranks(fewest)
+        how = f"On {describe_ranks(layout, self.ranks)} instead of {describe_ranks(fewest, few)}"
+        how += ", both with train.micro_batch_size=1" * too_few
+        base, other = train(fewest, few), train(layout, self.ranks)
+        verdict = verdicts.judge_exact(base, other, base, how)
+        if verdict.outcome != "ok":
+            verdict = verdicts.judge_exact(base, other, train(fewest, few), how)
+        return self._noting_layout(verdict, layout)
+
     def _micro(self, unsteady: Verdict | None) -> Verdict:
-        self.plain, self.exported = self._plainly(self.args, export=self.folder / "export")
-        if unsteady:
-            return unsteady
-        args, num_micro_batches = (
-            copy.deepcopy(self.args),
-            [seen.num_micro_batches for seen in self.plain.steps.values()],
-        )
-        args.train.micro_batch_size = size = 2 if num_micro_batches[0] >= args.train.global_batch_size else 1
-        other, _ = self._plainly(args)
-        verdict = self._compare(other, f"With train.micro_batch_size={size}", on_ranks=False)
-        if verdict.outcome == "ok" and num_micro_batches == [seen.num_micro_batches for seen in other.steps.values()]:
-            return Verdict("skipped", f"With train.micro_batch_size={size}, the steps have the same forward passes.")
-        return verdict
+        plain, self.exported = self._plainly(self.args, export=self.folder / "export")
+        self.layouts = Layouts(self.args, plain, lambda args, ranks, draws: self._plainly(args, ranks, draws)[0])
+        return unsteady or self.layouts.compare_micro_batches()
 
     def _ranks(self) -> Verdict:
-        args = copy.deepcopy(self.args)
-        args.parallel = layout_for(self.given, self.ranks)
-        degrees = [f"{name} {size}" for name, size in vars(args.parallel).items() if size and size > 1]
-        how = f"On {self.ranks} ranks" + f" ({', '.join(degrees)})" * bool(degrees)
-        try:
-            verdict = self._compare(self._plainly(args, self.ranks)[0], how, on_ranks=True)
-        except Crash:
-            if not (report := Path(args.output_dir, "hang_report.txt")).exists():
-                raise
-            places = [line for line in report.read_text(encoding="utf-8").splitlines() if line.startswith("Rank ")]
-            cause = "A collective runs on only some ranks, as it would in a `rank_zero_only` hook."
-            return Verdict("FAILED", f"{how}, the run hangs.", "\n".join([cause, *places]))
-        if args.parallel == replace(self.given.parallel, shard=None):
+        layout = layout_for(self.given, self.ranks)
+        return self._noting_layout(self.layouts.compare_ranks(layout, self.ranks), layout)
+
+    def _noting_layout(self, verdict: Verdict, layout: ParallelConfig) -> Verdict:
+        if layout == replace(self.given.parallel, shard=None):
             return verdict
         return replace(verdict, summary=f"{verdict.summary} The recipe's own layout needs another --world-size.")
 
-    def _compare(self, other: Trace, how: str, on_ranks: bool) -> Verdict:
-        verdict = verdicts.judge_division(self.plain, other, how, on_ranks)
-        if verdict.outcome == "ok":
-            return verdict
-        chance = verdicts.largest_gap(self.plain, self._plainly(self.args, reseed=True)[0])
-        if verdicts.largest_gap(self.plain, other) < BEYOND_CHANCE * chance:
-            return Verdict("skipped", "The loss is random even without dropout, and differs no more than by chance.")
-        return verdict
+    def _on_ranks(self, check: Callable[[], Verdict]) -> Verdict:
+        """As `_guarded`, and a hang is told from a crash."""
+
+        def unless_hung() -> Verdict:
+            try:
+                return check()
+            except Crash:
+                if not (report := Path(self.args.output_dir, "hang_report.txt")).exists():
+                    raise
+            places = [line for line in report.read_text(encoding="utf-8").splitlines() if line.startswith("Rank ")]
+            cause = "A collective runs on only some ranks, as it would in a `rank_zero_only` hook."
+            return Verdict("FAILED", f"On {self.ranks} ranks, the run hangs.", "\n".join([cause, *places]))
+
+        return _guarded(f"On {self.ranks} ranks, the run", unless_hung)
 
     def _export(self, open_export: Callable[[Path, Recipe], BaseTrainer]) -> Verdict:
         if not isinstance(self.exported, Score):
@@ -138,10 +157,10 @@ class Checks:
         return launch(functools.partial(train_as_written, args, self.force_determinism), environment=self.environment)
 
     def _plainly(
-        self, args: Recipe, ranks: int = 1, reseed: bool = False, export: Path | None = None
+        self, args: Recipe, ranks: int = 1, draws: Change | None = None, export: Path | None = None
     ) -> tuple[Trace, Score | str | None]:
         shutil.rmtree(args.output_dir, ignore_errors=True)
-        return run_apart(lambda: train_plainly(args, reseed, export), ranks, self.environment | self.on_few_gpus)
+        return run_apart(lambda: train_plainly(args, draws, export), ranks, self.environment | self.on_few_gpus)
 
 
 def _guarded(subject: str, check: Callable[[], Verdict]) -> Verdict:

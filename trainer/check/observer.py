@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torch import nn
+from torch import Tensor, nn
 
 from callbacks import Callback
 from callbacks.build import built_in_callbacks
 from trainer.check.fingerprints import fingerprint, is_library, kept_by
+from trainer.parallel.dtensor import full_tensor
 from trainer.rng import get_rng
 
 if TYPE_CHECKING:
@@ -29,11 +31,13 @@ class Seen:
     """One step."""
 
     rows: list[str]
+    """Sorted, since the ranks divide them."""
     num_micro_batches: int
     targets: int
     batch: int = 0
     loss: float = 0.0
     grad_norm: float = 0.0
+    gradients: str = ""
     lr: float = 0.0
     weights: int = 0
     generators: int = 0
@@ -69,28 +73,41 @@ class Observer(Callback):
         modules = self.trainer.model.modules()
         self.trace.batch_norm = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in modules)
         if self.thorough:
-            self.trace.initial_weights = fingerprint(self.trainer.model)
+            self.trace.initial_weights = self._weights()
             self.trace.initial_state = self._state()
 
     def on_step_begin(self, state: TrainerState, **kwargs: object) -> None:
         step = self.trainer.step
-        self.seen = Seen(step.gather_origins(), step.num_micro_batches, step.targets)
-        self.seen.batch = fingerprint([micro.batch for micro in step.micro_batches]) if self.thorough else 0
+        self.seen = Seen(sorted(step.gather_origins()), step.num_micro_batches, step.targets)
+        self.seen.batch = self._batches() if self.thorough else 0
 
     def on_step_end(self, state: TrainerState, *, loss: float, grad_norm: float, **kwargs: object) -> None:
         self.seen.loss, self.seen.grad_norm = loss, grad_norm
+        self.seen.gradients = self.trainer.train_module.last_result.digest
         self.trace.steps[state.global_step] = self.seen
 
     def on_log(self, state: TrainerState, *, metrics: dict[str, float], **kwargs: object) -> None:
         seen = self.seen
         seen.lr, seen.record = metrics["lr"], {key: x for key, x in metrics.items() if not key.startswith(TIMED)}
         if self.thorough:
-            seen.weights, seen.generators = fingerprint(self.trainer.model), fingerprint(get_rng())
+            seen.weights, seen.generators = self._weights(), fingerprint(get_rng())
             seen.state = self._state()
 
     def on_save(self, state: TrainerState, *, checkpoint_dir: Path, **kwargs: object) -> None:
         if self.thorough:
             self.trace.set_on_save |= {key for key, now in self._state().items() if now != self.seen.state.get(key)}
+
+    def _batches(self) -> int:
+        """Of all ranks, in the order in which `train.exact` deals them out."""
+        trainer = self.trainer
+        by_rank = trainer.world.all_gather_object([fingerprint(micro.batch) for micro in trainer.step.micro_batches])
+        in_turn = chain(*zip_longest(*by_rank[:: trainer.layout.sharing]))
+        return fingerprint([each for each in in_turn if each is not None])
+
+    def _weights(self) -> int:
+        """Of the full tensors, one at a time."""
+        values = self.trainer.model.state_dict().items()
+        return fingerprint({name: fingerprint(full_tensor(x) if isinstance(x, Tensor) else x) for name, x in values})
 
     def _state(self) -> State:
         trainer = self.trainer

@@ -41,6 +41,35 @@ def layout_for(given: Recipe, ranks: int) -> ParallelConfig:
     return wanted if ranks % math.prod(filter(None, asdict(wanted).values())) == 0 else ParallelConfig()
 
 
+def with_micro_batch_size(given: Recipe, size: int) -> Recipe:
+    args = copy.deepcopy(given)
+    args.train.micro_batch_size = size
+    return args
+
+
+def with_layout(given: Recipe, layout: ParallelConfig) -> Recipe:
+    args = copy.deepcopy(given)
+    args.parallel = layout
+    return args
+
+
+def exact_layouts(given: Recipe, ranks: int) -> tuple[ParallelConfig, ParallelConfig]:
+    """Two for which `train.exact` promises the same bits: one with no data parallelism, and one for `ranks` ranks."""
+    layout = layout_for(given, ranks)
+    if model_parallel_ranks(layout) == ranks:  # none are left to differ in
+        layout = ParallelConfig()
+    return replace(layout, replicate=1), layout
+
+
+def model_parallel_ranks(layout: ParallelConfig) -> int:
+    return layout.tensor * layout.context * layout.expert
+
+
+def describe_ranks(layout: ParallelConfig, ranks: int) -> str:
+    degrees = [f"{name} {size}" for name, size in asdict(layout).items() if size and size > 1]
+    return "one process" if ranks == 1 else f"{ranks} ranks" + f" ({', '.join(degrees)})" * bool(degrees)
+
+
 def _moved(value: object, old: str, new: Path) -> Any:
     """Paths into the run folder, such as `${output_dir}/samples`, follow it."""
     if isinstance(value, dict):

@@ -1,6 +1,5 @@
 """What the processes of a check do: take a few steps, or open an export."""
 
-import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,12 +11,12 @@ import transformers
 from torch import nn
 
 from trainer.base import BaseTrainer
+from trainer.check.draws import Change
 from trainer.check.fingerprints import fingerprint
 from trainer.check.observer import Observer, Trace
 from trainer.config import Recipe
-from trainer.data import Example
+from trainer.data.loader import MicroBatch
 from trainer.errors import UserError
-from trainer.forward import Batch
 from trainer.model.dropout import switch_off_dropout
 from trainer.rng import seed_all
 from trainer.state import TrainerState
@@ -33,8 +32,7 @@ EVALUATION_STEPS = 2
 class Score:
     """A model's loss on one batch, and its weights."""
 
-    batch: Batch
-    targets: int
+    micro_batch: MicroBatch
     state: TrainerState
     loss: float
     weights: dict[str, int]
@@ -50,16 +48,19 @@ def train_as_written(args: Recipe, force_determinism: bool) -> Trace:
         return Trace(nondeterministic=f"{error.problem} {error.way_around}".rstrip())
 
 
-def train_plainly(args: Recipe, reseed: bool = False, export: Path | None = None) -> tuple[Trace, Score | str | None]:
+def train_plainly(
+    args: Recipe, draws: Change | None = None, export: Path | None = None
+) -> tuple[Trace, Score | str | None]:
     """In fp32 and without dropout. Returns the exported model's score too, or why it could not be exported."""
     args.train.precision, args.checkpoint.hf_dtype = "fp32", "fp32"
+    args.train.exact = False  # It could leave all of a short step on one rank, and hide what the others do.
     switch_off_dropout()  # before the user's code imports the functions
     trainer = build_trainer(args)
     for module in trainer.model.modules():
         if isinstance(module, nn.RNNBase):
             module.dropout = 0.0
-    if reseed:
-        _draw_other_numbers(trainer)
+    if draws:
+        draws(trainer)
     trace = _observe(trainer, thorough=False)
     if export is None:
         return trace, None
@@ -68,12 +69,11 @@ def train_plainly(args: Recipe, reseed: bool = False, export: Path | None = None
     except Exception as error:
         return trace, f"{type(error).__name__}: {error}"
     assert trainer.step is not None
-    batch, targets = trainer.step.micro_batches[0]
-    return trace, _score(trainer, batch, targets, trainer.state)
+    return trace, _score(trainer, trainer.step.micro_batches[0], trainer.state)
 
 
 def score_export(open_export: Callable[[Path, Recipe], BaseTrainer], args: Recipe, folder: Path, like: Score) -> Score:
-    args.train.precision = "fp32"
+    args.train.precision, args.train.exact = "fp32", False
     switch_off_dropout()
     trainer = open_export(folder, args)
     if isinstance(trainer.model, transformers.PreTrainedModel) and (folder / "config.json").exists():
@@ -82,7 +82,7 @@ def score_export(open_export: Callable[[Path, Recipe], BaseTrainer], args: Recip
         if missing := sorted(report["missing_keys"]):
             raise UserError(f"transformers finds no {missing[0]} in it.")
         trainer.model.load_state_dict(alone.state_dict())
-    return _score(trainer, like.batch, like.targets, like.state)
+    return _score(trainer, like.micro_batch, like.state)
 
 
 def _observe(trainer: BaseTrainer, thorough: bool) -> Trace:
@@ -94,23 +94,12 @@ def _observe(trainer: BaseTrainer, thorough: bool) -> Trace:
     return observer.trace
 
 
-def _score(trainer: BaseTrainer, batch: Batch, targets: int, state: TrainerState) -> Score:
+def _score(trainer: BaseTrainer, micro_batch: MicroBatch, state: TrainerState) -> Score:
     trainer.state = state
     trainer.model.eval()
     seed_all(0)
-    with torch.no_grad():
-        loss = float(as_loss(trainer.compute_loss(to_device(batch, trainer.device))).total) / max(1, targets)
+    with torch.no_grad(), trainer.example_rng.drawing_for(micro_batch.seeds, "loss"):
+        total = as_loss(trainer.compute_loss(to_device(micro_batch.batch, trainer.device))).total
+    loss = float(total) / max(1, micro_batch.targets)
     weights = {name: fingerprint(parameter) for name, parameter in trainer.model.named_parameters()}
-    return Score(batch, targets, state, loss, weights)
-
-
-def _draw_other_numbers(trainer: Any) -> None:
-    """The same weights and rows, but other values from the global generators, in the loader and in the step."""
-    transform, seeds = trainer.transform, itertools.count()
-
-    def reseeded(example: Example) -> Example:
-        seed_all(next(seeds))
-        return transform(example)
-
-    trainer.transform = reseeded
-    seed_all(2**31)
+    return Score(micro_batch, state, loss, weights)

@@ -16,12 +16,14 @@ UNSEEDED = (
     "Surefoot seeds the global generators of random, numpy and torch: draw from those, and sort what has no order."
 )
 KEEP = "Return it from state_dict() and put it back in load_state_dict()."
+WHOLE_DATASET = "`build_dataset` depends on the rank. Give every rank the whole dataset."
 PARTS = {
     "rows": "the rows differ",
     "batch": "the same rows give another batch",
     "loss": "the loss is {ours!r} instead of {theirs!r}",
     "lr": "the learning rate is {ours!r} instead of {theirs!r}",
     "grad_norm": "the gradient norm is {ours!r} instead of {theirs!r}",
+    "gradients": "the gradients differ",
     "weights": "the weights differ after the update",
     "generators": "the global random generators are in another state",
 }
@@ -78,23 +80,44 @@ def judge_resume(unbroken: Trace, stopped: Trace, resumed: Trace, repeated: Trac
     return Verdict("ok", f"Stopped after step {cut} and resumed, the run is bit-identical to step {end}.")
 
 
-def judge_division(base: Trace, other: Trace, how: str, on_ranks: bool) -> Verdict:
-    """`other` has divided the same steps in another way, which `how` describes."""
+def judge_exact(base: Trace, other: Trace, repeated: Trace, how: str) -> Verdict:
+    """`other` is on more ranks. A logged figure in which `repeated` differs from `base` too does not count."""
+    found = _first_difference(base, other, ignored="generators")  # A callback may draw after each of its micro-batches.
+    logged = _first_other_record(base, other, _noise(base, repeated))
+    differs = f"{how}, the run first differs at step"
+    if logged and not (found and found[0] <= logged[0]):
+        cause = (
+            "A metric or a callback logs what one rank has seen, or counts one rank's micro-batches. "
+            "If the figure is about the machine, begin its name with telemetry/."
+        )
+        return Verdict("FAILED", f"{differs} {logged[0]}: {logged[1]}.", cause)
+    if found:
+        step, part, summary = found
+        return Verdict("FAILED", f"{differs} {step}: {summary}.", _why_inexact(base, other, part))
+    if max(other.steps) != max(base.steps):
+        return _other_end(base, other, how)
+    return Verdict("ok", f"{how}, the gradients, weights and records are bit-identical to step {max(base.steps)}.")
+
+
+def judge_division(base: Trace, other: Trace, how: str, on_ranks: bool, random_targets: bool = False) -> Verdict:
+    """`other` has divided the same steps in another way, which `how` describes.
+
+    With `random_targets`, chance alone changes their count, so that says nothing about the cause.
+    """
     for step, ours, theirs in _pairs(base, other):
-        if sorted(ours.rows) != sorted(theirs.rows):
-            summary, cause = PARTS["rows"], "`build_dataset` depends on the rank. Give every rank the whole dataset."
+        if ours.rows != theirs.rows:
+            summary, cause = PARTS["rows"], WHOLE_DATASET
         elif not _close(ours.loss, theirs.loss):
             summary = f"the loss is {ours.loss:.6g} instead of {theirs.loss:.6g}"
-            cause = _why_divided(base, ours, theirs, step, on_ranks)
+            cause = _why_divided(base, ours, theirs, step, on_ranks, random_targets)
         elif not math.isclose(ours.grad_norm, theirs.grad_norm, rel_tol=NORM_TOLERANCE, abs_tol=1e-6):
             summary = f"the gradient norm is {ours.grad_norm:.6g} instead of {theirs.grad_norm:.6g}"
-            cause = _why_divided(base, ours, theirs, step, on_ranks)
+            cause = _why_divided(base, ours, theirs, step, on_ranks, random_targets)
         else:
             continue
         return Verdict("FAILED", f"{how}, the run first differs at step {step}: {summary}.", cause)
     if max(other.steps) != max(base.steps):
-        summary = f"{how}, the run ends at step {max(other.steps)} instead of {max(base.steps)}."
-        return Verdict("FAILED", summary, "A callback stops it by counting micro-batches, or by one rank's figures.")
+        return _other_end(base, other, how)
     return Verdict("ok", f"{how}, the losses differ by at most {largest_gap(base, other):.0e}.")
 
 
@@ -115,11 +138,41 @@ def largest_gap(base: Trace, other: Trace) -> float:
     return max(abs(ours.loss - theirs.loss) for _, ours, theirs in _pairs(base, other))
 
 
-def _why_divided(base: Trace, ours: Seen, theirs: Seen, step: int, on_ranks: bool) -> str:
+def _other_end(base: Trace, other: Trace, how: str) -> Verdict:
+    summary = f"{how}, the run ends at step {max(other.steps)} instead of {max(base.steps)}."
+    return Verdict("FAILED", summary, "A callback stops it by counting micro-batches, or by one rank's figures.")
+
+
+def _why_inexact(base: Trace, other: Trace, part: str) -> str:
+    if base.initial_weights != other.initial_weights:
+        return "The initial weights differ: `build_model` or a callback depends on the rank or on the number of ranks."
+    if part == "rows":
+        return WHOLE_DATASET
+    if part == "batch":
+        suspect = "`transform` or `collate` depends on the rank, or on the examples that it was given before."
+    elif part in ("lr", "weights"):
+        return "A callback or the optimizer counts micro-batches, or takes a rank's shard of a tensor for the whole."
+    else:
+        suspect = (
+            "The model or `compute_loss` depends on the rank, as a draw that is seeded with it does, "
+            "or keeps state from one micro-batch to the next."
+        )
+    advice = "Make it a function of the micro-batch and the step, and take random numbers from example_generators()."
+    first, other_first = base.steps[min(base.steps)], other.steps[min(other.steps)]
+    kept = [
+        f"`{name}` of {owner}"
+        for (owner, name), value in first.state.items()
+        if _changed(base, first, (owner, name)) and other_first.state.get((owner, name)) != value
+    ]
+    named = f" Each rank has a value of its own for {', '.join(kept)}." if kept else ""
+    return f"{suspect}{named} {advice}"
+
+
+def _why_divided(base: Trace, ours: Seen, theirs: Seen, step: int, on_ranks: bool, random_targets: bool) -> str:
     summed = "Return the sum over the batch's targets (reduction='sum'): the step divides by their count."
     if base.batch_norm:
         return "BatchNorm takes its statistics from each micro-batch. Use LayerNorm or GroupNorm."
-    if ours.targets != theirs.targets:
+    if ours.targets != theirs.targets and not random_targets:
         return f"`count_targets` gives {ours.targets} in all instead of {theirs.targets}. It may be counting padding."
     if on_ranks:
         return "Your code depends on the rank, or takes a rank's part of a sharded weight or gradient for the whole."
@@ -129,7 +182,8 @@ def _why_divided(base: Trace, ours: Seen, theirs: Seen, step: int, on_ranks: boo
         if ratio != 1 and growth / math.log(ratio) > 0.5:
             return f"The loss is averaged for each micro-batch. {summed}"
         return (
-            f"Padding or other examples reach an example's loss, or a term is averaged for each micro-batch. {summed}"
+            "Padding or other examples reach an example's loss, also through the shape of a random draw, "
+            f"or a term is averaged for each micro-batch. {summed}"
         )
     if step == 1:
         return f"A penalty is averaged for each micro-batch. {summed}"
@@ -151,11 +205,11 @@ def _pairs(base: Trace, other: Trace) -> list[tuple[int, Seen, Seen]]:
     return [(step, seen, base.steps[step]) for step, seen in sorted(other.steps.items()) if step in base.steps]
 
 
-def _first_difference(base: Trace, other: Trace) -> tuple[int, str, str] | None:
+def _first_difference(base: Trace, other: Trace, ignored: str = "") -> tuple[int, str, str] | None:
     for step, *both in _pairs(base, other):
         for part, summary in PARTS.items():
             ours, theirs = (getattr(seen, part) for seen in both)
-            if not _same(ours, theirs):
+            if part != ignored and not _same(ours, theirs):
                 return step, part, summary.format(ours=ours, theirs=theirs)
     return None
 
