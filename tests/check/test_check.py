@@ -115,9 +115,11 @@ def home(tmp_path_factory):
         ("vision_language", "idefics3", {"data__max_seq_len": 256}),
     ],
 )
-def test_every_built_in_family_passes(home, tmp_path, capsys, trainer, model, changes):
+@pytest.mark.parametrize("exact", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_every_built_in_family_passes(home, tmp_path, capsys, trainer, model, changes, exact):
+    changes = {"train__exact": exact, **changes}
     changes = {"task__teacher": home / "teacher", **changes} if trainer == "distillation" else changes
     rows = home / ("pictured.jsonl" if trainer == "vision_language" else "rows.jsonl")
     args = recipe(tmp_path, rows, home / model, trainer=trainer, model__tokenizer=None, data__eval=rows, **changes)
     code, text = command(args, tmp_path, capsys, "--steps", "3")
-    assert (code, text.count("\nok ")) == (0, 5), text
+    assert (code, text.count("\nok ")) == (0, 5 + exact), text
