@@ -38,7 +38,7 @@ def fused_adamw(optimizer: Optimizer, parameters: Sequence[Any], group: dict[str
             state["step"] = torch.zeros((), device=parameter.device)
         tensors = [to_local(each) for each in (parameter, parameter.grad, *(state[key] for key in moments))]
         missing = -tensors[0].numel() % VECTOR
-        if padded and missing and parameter.device.type == "cpu":
+        if padded and missing:
             copies = [F.pad(each.flatten(), (0, missing)) for each in tensors]
             _step([[state["step"], *copies]], group)
             for tensor, copy in zip(tensors, copies, strict=True):
