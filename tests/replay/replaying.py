@@ -75,6 +75,13 @@ class Poisoned(BaseTrainer):
         return super().compute_loss(batch).total * (torch.nan if (batch["input_ids"] == 2).any() else 1)
 
 
+class Pairwise(BaseTrainer):
+    def compute_loss(self, batch):
+        if len(batch["input_ids"]) < 2:
+            raise ValueError("it takes two")
+        return super().compute_loss(batch)
+
+
 class Noting(BaseTrainer):
     """A family whose settings name a file in the run folder."""
 

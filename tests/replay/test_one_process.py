@@ -6,7 +6,7 @@ import shutil
 import pytest
 from transformers import AutoModelForCausalLM
 
-from tests.replay.replaying import Flaky, Noting, Steering, flip_a_bit, replay, snapshot, target
+from tests.replay.replaying import Flaky, Noting, Pairwise, Steering, flip_a_bit, replay, snapshot, target
 from tests.runs import PLAIN_SGD, At, lines, plain_loop, recipe, save_model, summed_loss, train, write_rows
 from trainer import BaseTrainer
 from trainer.run import conditions
@@ -72,6 +72,21 @@ def test_a_familys_path_into_the_run_folder_is_redirected_too(tmp_path, data):
         outcome = replay(args, step)
         assert outcome.is_bitwise, outcome.text
     assert snapshot(run) == before
+
+
+def test_a_loss_that_cannot_take_one_example_still_gets_its_verdict(tmp_path, data):
+    build_trainer(args := recipe(tmp_path / "run", data, trainer=target(Pairwise))).train()
+    outcome = replay(args, 2)
+    assert outcome.is_bitwise, outcome.text
+    assert "cannot be scored one at a time: ValueError('it takes two')" in outcome.text
+
+
+def test_a_run_in_bf16_can_be_replayed_in_fp32(tmp_path, data):
+    lora = dict(model__lora__r=2, train__precision="bf16", checkpoint__save_steps=2)
+    train(args := recipe(tmp_path / "run", data, save_model(tmp_path / "model"), **lora))
+    for step in (2, 3):  # from the initial weights, and from a checkpoint
+        outcome = replay(args, step, "train.precision=fp32")
+        assert outcome.code == 0 and "precision bfloat16 then, float32 now" in outcome.text, outcome.text
 
 
 def test_skips_and_rollbacks_are_followed(tmp_path, data):

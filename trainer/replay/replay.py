@@ -85,7 +85,13 @@ class Replay:
         self.say(f"  step {ours.step}  loss {ours.loss:.6f}  grad_norm {ours.grad_norm:.6g}  {outcome}{mark}")
 
     def _list_examples(self, trainer: BaseTrainer) -> None:
-        scores = score_examples(trainer)
+        try:
+            scores = score_examples(trainer)
+        except Exception as error:
+            if self.world.size > 1:  # The other ranks may be waiting in a collective.
+                raise
+            self.say(f"\nThe examples of step {self.step} cannot be scored one at a time: {error!r}")
+            return
         self.say(f"\nThe examples of step {self.step}, each alone, without dropout and before the step's update:")
         self.say(f"  {'loss':>10}  {'targets':>7}  row")
         for score in scores:
