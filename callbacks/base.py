@@ -63,7 +63,10 @@ class Callback:
         """`state.global_step` now counts this step."""
 
     def on_evaluate(self, state: TrainerState, *, metrics: Metrics, **kwargs: Any) -> None:
-        """After an evaluation that was requested."""
+        """After an evaluation that was requested. Numbers that are added to `metrics` are recorded.
+
+        `predictions` has each set's by its name, and all together under "".
+        """
 
     def on_log(self, state: TrainerState, *, metrics: Metrics, **kwargs: Any) -> None:
         """A record, the same for every callback and rank."""

@@ -29,6 +29,7 @@ class BestModel(ResultWriter):
         self.greater = not falls if config.greater_is_better is None else config.greater_is_better
         self.best: Label | None = None
         self.waited, self.training = 0, False
+        self.awaits_record = self.is_catching_up = False
         self.folder = self.trainer.run_results.best
         self.held_out = {
             name: getattr(each, "fingerprint", None) for name, each in self.trainer.eval_dataloaders.items()
@@ -59,6 +60,17 @@ class BestModel(ResultWriter):
         self._go_back()
 
     def on_evaluate(self, state: TrainerState, *, metrics: Metrics, **kwargs: object) -> None:
+        self.is_catching_up = state.evaluation_deferred
+        self.awaits_record = self.metric not in metrics  # A later callback may give it.
+        if not self.awaits_record:
+            self._judge(state, metrics)
+
+    def on_log(self, state: TrainerState, *, metrics: Metrics, **kwargs: object) -> None:
+        if self.awaits_record:
+            self.awaits_record = False
+            self._judge(state, metrics)
+
+    def _judge(self, state: TrainerState, metrics: Metrics) -> None:
         trainer = self.trainer
         # An export is a collective, so one rank's value decides.
         value = trainer.world.all_gather_object(self._pick(metrics))[0]
@@ -66,6 +78,9 @@ class BestModel(ResultWriter):
             self.waited += 1
             if self.waited >= (trainer.args.eval.patience or math.inf):
                 trainer.request_stop(f"{self.metric} has not improved in {self.waited} evaluations", finished=True)
+                if state.log_history and state.log_history[-1]["step"] == state.global_step:
+                    trainer.requests.agree()  # The loop has agreed already, and would take one more step.
+                    state.finished_early = True
             return
         self.best = {"metric": self.metric, "greater_is_better": self.greater, "value": value}
         self.best["step"], self.waited = state.global_step, 0
@@ -73,7 +88,7 @@ class BestModel(ResultWriter):
         trainer.world.run_on_rank0(self.folder.keep_current)
         self._export(self.best)
         # A save that is under way, or one from before this evaluation, may refer to the last best.
-        if not trainer.checkpoint_manager.saving and not state.evaluation_deferred:
+        if not trainer.checkpoint_manager.saving and not self.is_catching_up:
             self.on_save(state)
 
     def on_save(self, state: TrainerState, **kwargs: object) -> None:
@@ -155,10 +170,13 @@ class BestModel(ResultWriter):
         return trainer.world.run_on_rank0(lambda: trainer.run_results.why_stale(export, label["step"], exact=False))
 
     def _pick(self, metrics: Metrics) -> float:
-        if self.metric not in metrics:
-            problem = f"is {self.trainer.args.eval.best_metric}, which evaluation does not give. Choose from"
-            raise self.trainer.args.error("eval.best_metric", f"{problem} {', '.join(metrics)}.")
-        return float(metrics[self.metric])
+        """A callback's metric may lack the prefix, but `loss` is never the training loss."""
+        asked = str(self.trainer.args.eval.best_metric)
+        if (name := self.metric if self.metric in metrics else asked) not in metrics:
+            names = ", ".join(name for name in metrics if name.startswith("eval/"))
+            problem = f"is {asked}, which evaluation does not give. Choose from {names}."
+            raise self.trainer.args.error("eval.best_metric", problem)
+        return float(metrics[name])
 
     def _check_metric_early(self) -> None:
         """Only an evaluation tells what a task's metrics are called, and the first may be hours away."""
@@ -167,6 +185,12 @@ class BestModel(ResultWriter):
             return
         trainer.max_eval_steps = 1
         try:
-            self._pick(trainer.evaluate())
+            metrics = trainer.evaluate()
         finally:
             trainer.max_eval_steps = None
+        may_add = any(trainer.hooks.users_override(hook) for hook in ("on_evaluate", "record_metrics"))
+        if self.metric in metrics or not may_add:
+            self._pick(metrics)
+        else:
+            own = ", ".join(metrics)
+            logger.info(f"eval.best_metric is not among {own}, so a callback must give it at each evaluation.")

@@ -19,7 +19,7 @@ from trainer.checkpoint.changes import explaining_new_refusals
 from trainer.checkpoint.contents import LayoutAware, Stateful
 from trainer.checkpoint.loop_state import CallbackStates, DataState, ProgressState, RngState
 from trainer.checkpoint.manager import CheckpointManager
-from trainer.checkpoint.model_state import ModelState
+from trainer.checkpoint.model_state import AverageState, ModelState
 from trainer.checkpoint.optimizer_state import OptimizerState, SchedulerState
 from trainer.checkpoint.origin import find_origin
 from trainer.checkpoint.provenance import Provenance
@@ -38,7 +38,7 @@ from trainer.errors import local_path
 from trainer.export.target import ExportTarget
 from trainer.export.write import export_model
 from trainer.forward import Batch, CausalForward, FlopCounter, collate_tokens
-from trainer.loss import Loss
+from trainer.loss import Loss, Rows
 from trainer.model.config import (
     AutoClass,
     choose_max_seq_len,
@@ -68,10 +68,12 @@ from trainer.state import TrainerState
 from trainer.step.batch_edits import keep_padded_copy, refuse_late_edits, repack_if_edited
 from trainer.step.collate import MICRO_BATCH_COST, as_language_example, pad_examples, split_by_length
 from trainer.step.determinism import use_deterministic_algorithms
-from trainer.step.evaluation import name_metrics, sum_over_set
+from trainer.step.evaluation import add_up, name_metrics, sum_over_set
 from trainer.step.exactness import use_exact_arithmetic
 from trainer.step.example_rng import ExampleRng
+from trainer.step.global_loss import GlobalLossModule
 from trainer.step.micro_batches import Step, group_examples, micro_batch_tokens
+from trainer.step.next_token import NextTokenLoss
 from trainer.step.record import Record
 from trainer.step.train_module import TrainModule
 from trainer.storage.storage import Storage
@@ -165,6 +167,8 @@ class BaseTrainer:
         self.state = TrainerState()
         self.record = Record()
         self.example_rng = ExampleRng()
+        self._next_token_loss = NextTokenLoss()
+        self._last_predictions: dict[str, Rows] = {}
         self.frozen = {}
         self.eval_dataloaders = {}
         self._config_dtypes: dict[nn.Module, torch.dtype | None] = {}  # `empty_model` builds all in fp32.
@@ -227,6 +231,7 @@ class BaseTrainer:
         """All that a checkpoint holds, in the order of loading. The names are part of the format."""
         return {
             "buffers": ModelState(self.parallel_model),  # The whole model. A rank's own file has only its buffers.
+            "ema": AverageState(self.parallel_model),
             "state": ProgressState(self.state),
             "record": self.record,
             "requests": self.requests,
@@ -274,7 +279,10 @@ class BaseTrainer:
 
         forwards = [model.forward for model in (trained, *self.frozen.values())]
         self.one_at_a_time = any(forward and forward.one_at_a_time for forward in forwards)
-        self.train_module = TrainModule(trained, args, self.example_rng)
+        if type(self).represent_examples is BaseTrainer.represent_examples:
+            self.train_module = TrainModule(trained, args, self.example_rng)
+        else:
+            self.train_module = GlobalLossModule(trained, args, self.example_rng, self.represent_examples)
         self.provenance = Provenance(
             args, type(self), self.state, trained, self.frozen, self.model_config, self.tokenizer
         )
@@ -398,22 +406,37 @@ class BaseTrainer:
         labels = batch.get("packed", batch).get("labels")
         return len(next(iter(batch.values()))) if labels is None else int((labels != IGNORE).sum())
 
+    def represent_examples(self, batch: Batch) -> Rows:
+        """For a loss over the whole global batch: what it needs of a micro-batch, with a row for each example.
+
+        If a family has this, its `compute_loss` is given all the step's rows, in their order, in place of a batch.
+        """
+        raise NotImplementedError
+
     def compute_loss(self, batch: Batch) -> Tensor | Loss:
         """The loss *summed* over the batch's targets. The step divides by their count over all ranks."""
-        if self.forward is not None:
-            if not self.state.global_step:
-                refuse_late_edits(batch)  # Edits made after `finish_batch`. The check waits for the device.
-            return cast(CausalForward, self.forward).loss(batch["packed"])
-        output = self.model(batch["input_ids"])
-        logits, targets = getattr(output, "logits", output)[:, :-1], batch["labels"][:, 1:]
-        return nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+        if self.forward is not None and not self.state.global_step:
+            refuse_late_edits(batch)  # Edits made after `finish_batch`. The check waits for the device.
+        return self._next_token_loss(self.model, cast(CausalForward | None, self.forward), batch)
+
+    def eval_step(self, batch: Batch) -> Tensor | Loss:
+        """`compute_loss` for an evaluation, in eval mode and without gradients."""
+        return self.compute_loss(batch)
 
     def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, float]:
-        """An evaluation's figures, from each sum in `Loss` divided by the set's count of targets."""
+        """An evaluation's figures, from each sum in `Loss` divided by the set's count of targets, or by its own."""
         metrics = {name: float(value) for name, value in means.items() if value.ndim == 0}
-        if type(self).compute_loss is BaseTrainer.compute_loss:
+        if (type(self).compute_loss, type(self).eval_step) == (BaseTrainer.compute_loss, BaseTrainer.eval_step):
             metrics["perplexity"] = float(means["loss"].exp())
         return metrics
+
+    def score_predictions(self, predictions: Rows) -> dict[str, float]:
+        """More figures, from the `Loss.predictions` of a whole set, in its order and on the CPU."""
+        return {}
+
+    def export_files(self) -> dict[str, str]:
+        """Further text files for each export, by their paths in it."""
+        return {}
 
     def export_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """The state-dict adapter: one block's whole tensors, as the export is to store them. Runs on rank 0."""
@@ -432,6 +455,12 @@ class BaseTrainer:
     def example_generators(self, device: torch.device | str = "cpu") -> list[torch.Generator]:
         """In `collate` and `compute_loss`: one for each example, for masks and noise that no layout changes."""
         return self.example_rng.generators(torch.device(device))
+
+    @property
+    def speed_unit(self) -> str:
+        """What the records count: "examples" where there is no text and each has the length 1, or else "tokens"."""
+        has_text = hasattr(self.tokenizer, "decode") or self.args.model.tokenizer
+        return "tokens" if has_text or self.step.tokens != self.step.examples else "examples"
 
     # From examples to micro-batches
 
@@ -464,6 +493,7 @@ class BaseTrainer:
 
     def make_micro_batch(self, examples: list[Example]) -> MicroBatch:
         seeds = tuple(example.seed for example in examples)
+        places = tuple(example.place for example in examples)
         with preserved_rng(gpu=False), self.example_rng.drawing_for(seeds, "collate"):
             transformed = []
             for example in examples:
@@ -473,7 +503,7 @@ class BaseTrainer:
             seed_host("collate", *seeds)
             batch = self.collate(transformed)
             self.finish_batch(batch)
-            return MicroBatch(batch, self.count_targets(batch), seeds)
+            return MicroBatch(batch, self.count_targets(batch), seeds, places)
 
     def split_into_micro_batches(self, sequences: list[list[Example]]) -> list[list[Example]]:
         """Of this rank's sequences or, with `train.exact`, of the global batch."""
@@ -536,7 +566,8 @@ class BaseTrainer:
         self.hooks.call("on_pre_optimizer_step", loss=result.loss, grad_norm=result.grad_norm)
         self.requests.agree()
 
-        self.log({"grad_norm": result.grad_norm, "lr": self.optimizer.param_groups[0]["lr"], "tokens": step.tokens})
+        self.log({"grad_norm": result.grad_norm, "lr": self.optimizer.param_groups[0]["lr"]})
+        self.log({self.speed_unit: step.tokens})
         verdict = self.run.bad_steps.judge(step, result)  # "update", "skip" or "rollback", as the ranks have agreed
         if verdict == "update":
             module.update()
@@ -565,7 +596,7 @@ class BaseTrainer:
                 return
             log_due = True
             self.log(metrics)
-            self.hooks.call("on_evaluate", metrics=metrics)
+            self.log(self.hooks.call_on_evaluate(metrics, self._last_predictions))
             requests.agree()
         state.evaluation_deferred = False
         state.finished_early = requests.ending() == "finish"
@@ -601,12 +632,16 @@ class BaseTrainer:
             raise self.args.error("data.eval", "is not set, so there is nothing to evaluate.")
         self._resume()
         module, before_step = self.train_module, self.requests.interruption_point
+        eval_step = self._next_token_loss.noting_cross_entropy(self.eval_step)
         with preserved_rng():
-            sets = {
-                name: sum_over_set(module, loader, self.compute_loss, self.max_eval_steps, before_step)
-                for name, loader in self.eval_dataloaders.items()
-            }
-            return name_metrics(sets, self.compute_metrics)
+            with self.parallel_model.averaged():
+                each_set = {
+                    name: sum_over_set(module, loader, eval_step, self.max_eval_steps, before_step)
+                    for name, loader in self.eval_dataloaders.items()
+                }
+            sets = add_up(each_set)
+            self._last_predictions = {name: totals.predictions for name, totals in sets.items()}
+            return name_metrics(sets, self.compute_metrics, self.score_predictions)
 
     def save_checkpoint(self) -> Path:
         """Save now, and wait until it is committed."""
@@ -629,7 +664,8 @@ class BaseTrainer:
         run_path = self.run_folder.path if in_a_run else None
         lineage, frozen_digest = self.provenance.lineage, self.parallel_model.digest
         target = ExportTarget(folder, self.state.global_step, lineage, sources, frozen_digest, run_path)
-        export_model(self.provenance, target, self.export_weights)
+        with self.parallel_model.averaged():
+            export_model(self.provenance, target, self.export_weights, self.export_files())
         logger.info(f"Exported {path}.")
         if in_a_run:
             self.run_folder.event("export", self.state.global_step, path=path)

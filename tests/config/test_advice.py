@@ -21,7 +21,7 @@ def test_an_unknown_key_is_told_with_its_file_line_and_nearest_key():
         ("checkpoint.output_dir", "Did you mean output_dir?"),
         ("train.gradient_accumulation_steps", "train.global_batch_size"),
         ("logging.report_global_loss", "not needed"),
-        ("optimizer.groups", "override `build_optimizer`"),
+        ("optimizer.param_groups", "in optimizer.groups"),
         ("model.lora.modules_to_save", "Did you mean model.lora.train_modules?"),
         ("model.special_tokens", "Did you mean model.add_tokens?"),
         ("model.target_modules", "Did you mean model.lora.target_modules?"),

@@ -19,7 +19,7 @@ from trainer.rng import get_rng
 if TYPE_CHECKING:
     from trainer import TrainerState
 
-TIMED = ("step_time", "data_wait", "tokens_per_sec", "tflops", "mfu", "memory/", "telemetry/")
+TIMED = ("step_time", "data_wait", "tokens_per_sec", "examples_per_sec", "tflops", "mfu", "memory/", "telemetry/")
 MODULE_INTERNALS = {*vars(nn.Module())}
 
 State = dict[tuple[str, str], int]

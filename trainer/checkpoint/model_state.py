@@ -17,6 +17,8 @@ from trainer.errors import UserError
 from trainer.model.parallel_model import ParallelModel
 from trainer.parallel.dtensor import to_local
 
+AVERAGE = "ema."
+
 
 class ModelState(LayoutAware):
     """Parameters go to the shards, and buffers to each rank's file."""
@@ -49,11 +51,31 @@ class ModelState(LayoutAware):
                 raise UserError(f"{folder} is of another model: it has the buffer {unexpected[0]}. {START_ANEW}")
 
 
+class AverageState(LayoutAware):
+    """A run that turns `ema` on at a resume starts its average there, and one that turns it off drops it."""
+
+    def __init__(self, model: ParallelModel) -> None:
+        self.model = model
+
+    def state_dict(self) -> SplitState:
+        return SplitState(tensors={AVERAGE + name: value for name, value in self.model.average.values.items()})
+
+    def load_state_dict(self, own: StateDict, checkpoint: Checkpoint) -> None:
+        self.model.average.values = {}
+        weights = _averaged_weights(self.model, checkpoint)
+        if tensors := {key: checkpoint.shards.empty(key, weight) for key, weight in weights.items()}:
+            checkpoint.shards.read_into(tensors)
+            self.model.average.values = {key.removeprefix(AVERAGE): value for key, value in tensors.items()}
+
+
 def load_weights(provenance: Provenance, folder: Path) -> None:
-    """Only the model, and what an export of it says about the run."""
+    """Only the model, and what an export of it says about the run. With `ema`, the averages become the weights."""
     checkpoint = Checkpoint(folder, provenance.model.dims, as_rank_0=True)
     check_sources(provenance, checkpoint.about, folder)
     ModelState(provenance.model).load_state_dict(checkpoint.own["buffers"], checkpoint)
+    provenance.model.average.values = {}
+    if averaged := _averaged_weights(provenance.model, checkpoint):
+        checkpoint.shards.read_into(averaged)
     provenance.state.load_state_dict(checkpoint.own["state"])
     provenance.lineage = read_lineage(folder)[0]
     provenance.data_fingerprint = checkpoint.about["data_fingerprint"]
@@ -64,7 +86,7 @@ def borrowed_weights(provenance: Provenance, folder: Path) -> Iterator[None]:
     """The model and the step count are the checkpoint's, while their own values wait in host memory."""
     model = provenance.model
     state = provenance.state.state_dict()
-    lineage, data_fingerprint = provenance.lineage, provenance.data_fingerprint
+    lineage, data_fingerprint, averages = provenance.lineage, provenance.data_fingerprint, model.average.values
     with model.sharded() as module:
         live = [to_local(each.detach()) for each in (*module.parameters(), *module.buffers())]
     waiting = [each.to("cpu", copy=True) for each in live]
@@ -76,7 +98,16 @@ def borrowed_weights(provenance: Provenance, folder: Path) -> Iterator[None]:
             for tensor, value in zip(live, waiting, strict=True):
                 tensor.copy_(value)
         provenance.state.load_state_dict(state)
-        provenance.lineage, provenance.data_fingerprint = lineage, data_fingerprint
+        provenance.lineage, provenance.data_fingerprint, model.average.values = lineage, data_fingerprint, averages
+
+
+def _averaged_weights(model: ParallelModel, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The weights whose averages the checkpoint has and the recipe wants, by the keys of those."""
+    with model.sharded() as module:
+        weights = {AVERAGE + name: weight.detach() for name, weight in module.named_parameters()}
+    return {
+        key: weight for key, weight in weights.items() if model.args.ema.enabled and key in checkpoint.shards.stored
+    }
 
 
 def _stored_parameters(module: nn.Module, referenced: set[str]) -> dict[str, Tensor]:

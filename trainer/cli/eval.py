@@ -17,7 +17,7 @@ def run(options: argparse.Namespace) -> int:
             check_folder(folder)
         args = options.recipe or stored_recipe(folder, options.trainer, options.overrides)
         args.trainer = options.trainer or args.trainer
-        if args.data.eval is None:
+        if not args.data.named_eval_sets():
             raise args.error("data.eval", "is not set, so there is nothing to score. Add data.eval=FILE.")
         with watched(args.debug.hang_seconds):
             trainer = open_stored(folder, args)

@@ -26,17 +26,16 @@ def check_recipe(recipe: Recipe) -> None:
 
 
 def _has_own_trainer(recipe: Recipe) -> bool:
-    """A user's class may build its own datasets."""
+    """A user's class may build its own model and datasets."""
     return ":" in recipe.trainer
 
 
 def _check_required(recipe: Recipe) -> None:
     if not recipe.output_dir.strip():
         raise recipe.error("output_dir", "is empty. Name the run folder, such as outputs/run.")
-    if not (recipe.model.name_or_path or recipe.model.config or recipe.model.tokenizer):
+    if not (recipe.model.name_or_path or recipe.model.config or recipe.model.tokenizer or _has_own_trainer(recipe)):
         way = "model.name_or_path to a hub name or a folder, or model.config to train from scratch"
-        own = " A class that builds its own model needs only model.tokenizer." if _has_own_trainer(recipe) else ""
-        raise recipe.error("model", f"is required. Set {way}.{own}")
+        raise recipe.error("model", f"is required. Set {way}.")
     if not recipe.data.train and not _has_own_trainer(recipe):
         raise recipe.error("data.train", "is required. Set it to a file, a glob, a folder or a hub name.")
 
@@ -47,6 +46,13 @@ def _check_training(recipe: Recipe) -> None:
     if recipe.train.exact and recipe.train.compile:
         problem = "picks its kernels by the first sizes that each rank meets, so it cannot give train.exact's bits."
         raise recipe.error("train.compile", f"{problem} Set one of the two to false.")
+    if recipe.scheduler.warmup_steps and recipe.scheduler.warmup_ratio:
+        raise recipe.error("scheduler.warmup_ratio", "and scheduler.warmup_steps both set the warm-up. Set one to 0.")
+    if recipe.ema.decay == 1:
+        raise recipe.error("ema.decay", "is 1, so the average would never leave the initial weights. Try 0.999.")
+    for number, group in enumerate(recipe.optimizer.groups):
+        if not group.params:
+            raise recipe.error(f"optimizer.groups.{number}", "names no weights. Give it params, such as [lm_head].")
     optimizer = recipe.optimizer.name.lower()
     for name, owner in _OPTIMIZER_OF.items():
         if optimizer in _OPTIMIZER_OF.values() and optimizer != owner and getattr(recipe.optimizer, name) is not None:
@@ -55,7 +61,7 @@ def _check_training(recipe: Recipe) -> None:
 
 
 def _check_evaluation(recipe: Recipe) -> None:
-    if not recipe.data.eval and not _has_own_trainer(recipe):
+    if not recipe.data.named_eval_sets() and not _has_own_trainer(recipe):
         for name, default in vars(Recipe().eval).items():
             if getattr(recipe.eval, name) != default:
                 raise recipe.error(f"eval.{name}", "is set, but there is nothing to evaluate on. Set data.eval.")

@@ -41,6 +41,9 @@ OUR_NAMES = {
     "optimizer.max_grad_norm": "grad_clip clip_grad clip_grad_norm gradient_clipping gradient_clip_val max_norm",
     "scheduler.name": "lr_scheduler lr_scheduler_type lr_decay_style scheduler.type",
     "scheduler.warmup_steps": "warmup num_warmup_steps lr_warmup_steps warmup_iters",
+    "scheduler.warmup_ratio": "lr_warmup_ratio",
+    "ema.enabled": "use_ema model_ema",
+    "ema.decay": "ema_decay model_ema_decay",
     "parallel": "distributed parallelism",
     "parallel.shard": "dp_shard dp_shard_size data_parallel_shard_degree",
     "parallel.replicate": "dp_replicate dp_replicate_size data_parallel_replicate_degree",
@@ -55,6 +58,7 @@ OUR_NAMES = {
     "eval.eval_steps": "eval_interval eval_every val_every_steps val_check_interval eval_strategy evaluation_strategy "
     "eval.steps",
     "eval.best_metric": "metric_for_best_model load_best_model_at_end",
+    "eval.at_start": "eval_on_start",
     "eval.patience": "early_stopping early_stopping_patience",
     "logging.log_steps": "logging_steps log_interval log_freq log_every log_every_n_steps logging.steps",
     "wandb.enabled": "use_wandb",
@@ -73,9 +77,8 @@ OTHER_ADVICE = {
     "report_global_loss average_tokens_across_devices": (
         "It is not needed: the loss is always the mean over the labelled tokens of all ranks."
     ),
-    "warmup_ratio lr_warmup_ratio": "Give the warm-up as a number of steps, in scheduler.warmup_steps.",
-    "optimizer.groups param_groups parameter_groups embedding_lr loraplus_lr_ratio": (
-        "A recipe has one rate for all weights. For several, override `build_optimizer` in a subclass."
+    "param_groups parameter_groups embedding_lr loraplus_lr_ratio": (
+        "Give weights a rate of their own in optimizer.groups, such as [{params: [embed_tokens], lr: 1e-5}]."
     ),
     "resize_vocab resize_token_embeddings": "It is not needed: the embedding grows to fit the tokenizer.",
     "trust_remote_code": "Surefoot runs no code that comes with a model. Build such a model in a subclass.",
@@ -96,8 +99,6 @@ OTHER_ADVICE = {
     "train_on_inputs train_on_prompt completion_only_loss assistant_only_loss": (
         "It is not needed: only completions and assistant turns are learnt. To learn all of a row, give it as `text`."
     ),
-    "val_set_size validation_split validation_split_percentage": "Put held-out rows in a file, and set data.eval.",
-    "drop_last dataloader_drop_last": "No example is dropped: the last step of an epoch may be short.",
     "padding padding_free pad_to_sequence_len group_by_length rmpad rmpad_with_pos_ids use_liger_kernel": (
         "It is not needed: model.fast_path, on by default, runs without padding and with a chunked loss."
     ),

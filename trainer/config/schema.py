@@ -57,6 +57,13 @@ class TrainConfig:
 
 
 @dataclass
+class ParameterGroup:
+    params: list[str] = setting([], "Patterns for its weights, as in `model.freeze`.")
+    lr: float | None = setting(None, "Their peak learning rate. Default: `optimizer.lr`.", least=0)
+    weight_decay: float | None = setting(None, "Their weight decay. Default: `optimizer.weight_decay`.", least=0)
+
+
+@dataclass
 class OptimizerConfig:
     name: str = setting("adamw", "`adamw`, `sgd`, `muon`, or a class as `pkg.module:Class` or `path/file.py:Class`.")
     lr: float = setting(2e-5, "The peak learning rate.", least=0)
@@ -66,6 +73,7 @@ class OptimizerConfig:
     momentum: float | None = setting(None, "Momentum. Default: none for SGD, 0.95 for Muon.", least=0, most=1)
     options: dict[str, Any] = setting({}, "Further arguments for the optimizer's constructor.")
     max_grad_norm: float = setting(1.0, "Clip the global gradient norm to this. 0: no clipping.", least=0)
+    groups: list[ParameterGroup] = setting([], "Weights with their own settings: a list of {params, lr, weight_decay}.")
 
 
 @dataclass
@@ -74,6 +82,13 @@ class SchedulerConfig:
     warmup_steps: int = setting(0, "Steps over which the rate rises to `optimizer.lr`.", least=0)
     min_lr_ratio: float = setting(0.0, "Where the decay ends, as a share of `optimizer.lr`.", least=0, most=1)
     decay_ratio: float = setting(0.1, "For `wsd`: the last share of the run, which decays.", above=0, most=1)
+    warmup_ratio: float = setting(0.0, "The warm-up as a share of the run, rounded up to steps.", least=0, most=1)
+
+
+@dataclass
+class EmaConfig:
+    enabled: bool = setting(False, "Keep a moving average of the weights, which is what is evaluated and exported.")
+    decay: float = setting(0.999, "The share of the average that each update keeps.", least=0, most=1)
 
 
 @dataclass
@@ -96,6 +111,7 @@ class CheckpointConfig:
     hf_steps: int = setting(0, "Also export every this many steps.", least=0)
     hf_dtype: Literal["bf16", "fp16", "fp32"] | None = setting(None, "Type of exported weights. Default: the source's.")
     extra_files: list[str] = setting([], "Files or folders to copy into each checkpoint and export.")
+    each_epoch: bool = setting(False, "Also save at the end of each epoch.")
 
 
 @dataclass
@@ -104,6 +120,8 @@ class EvalConfig:
     best_metric: str | None = setting(None, "Keep the export with the best value of this metric in `best/`.")
     greater_is_better: bool | None = setting(None, "Default: false for a loss, perplexity or divergence, else true.")
     patience: int | None = setting(None, "Finish after this many evaluations without a better value.", least=1)
+    at_start: bool = setting(False, "Also evaluate before the first step, as the record of step 0.")
+    each_epoch: bool = setting(False, "Also evaluate at the end of each epoch.")
 
 
 @dataclass
@@ -148,6 +166,7 @@ class Recipe:
     telemetry: TelemetryConfig = field(default_factory=TelemetryConfig)
     spike_guard: SpikeGuardConfig = field(default_factory=SpikeGuardConfig)
     callbacks: dict[str, Any] = setting({}, "Name to {_target_: a class, and its constructor's arguments}.")
+    ema: EmaConfig = field(default_factory=EmaConfig)
 
     def __post_init__(self) -> None:
         self.places: dict[str, str] = {}

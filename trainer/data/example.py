@@ -27,6 +27,8 @@ class Example:
     """What happened to its row that the run should count aloud: names from `trainer.data.notes`."""
     seed: int = 0
     """Of its random numbers: a function of the run's seed, the epoch and the example, filled in by the loader."""
+    place: int = 0
+    """Orders the examples of an epoch as the data gives them. The loader fills it in."""
 
     def __post_init__(self) -> None:
         self.fields = {name: _as_field(value) for name, value in self.fields.items()}

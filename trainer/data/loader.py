@@ -43,6 +43,8 @@ class MicroBatch:
     """How many terms its summed loss has."""
     seeds: tuple[int, ...] = ()
     """Of its examples, in their order."""
+    places: tuple[int, ...] = ()
+    """Likewise."""
 
     def __getitem__(self, index: int) -> Any:
         return (self.batch, self.targets)[index]

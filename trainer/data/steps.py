@@ -165,4 +165,5 @@ class IndexedSteps:
         example = self.example(number, epoch)
         repeat = place if self.weights else 0  # A mixture may draw an example twice in an epoch.
         example.seed = hash_seed(self.seed, "train" if self.train else "eval", epoch, number, repeat)
+        example.place = place
         return example

@@ -209,4 +209,8 @@ class StreamedSteps:
 
     def _with_seeds(self, sequence: list[Example], slot: int) -> list[Example]:
         """By its place in the stream, so that an example has other numbers on each lap."""
-        return [replace(each, seed=hash_seed(self.stream.seed, "stream", slot, at)) for at, each in enumerate(sequence)]
+        first_place = slot * self.stream.data.window  # No sequence has more examples than a window.
+        return [
+            replace(each, seed=hash_seed(self.stream.seed, "stream", slot, at), place=first_place + at)
+            for at, each in enumerate(sequence)
+        ]

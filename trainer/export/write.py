@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +24,8 @@ StateDictAdapter = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 """A family's `export_weights`."""
 
 
-def export_model(provenance: Provenance, target: ExportTarget, adapt: StateDictAdapter) -> None:
-    """All ranks call this together, and rank 0 writes."""
+def export_model(provenance: Provenance, target: ExportTarget, adapt: StateDictAdapter, files: dict[str, str]) -> None:
+    """All ranks call this together, and rank 0 writes. `files` are the family's own."""
     model = provenance.model
     world = model.dims.world
     with target.staged(world) as folder:
@@ -37,6 +38,15 @@ def export_model(provenance: Provenance, target: ExportTarget, adapt: StateDictA
             world.run_on_rank0(lambda: provenance.capture_assets(_source_dtype(model), base, adapter)(folder))
         else:
             world.run_on_rank0(lambda: provenance.capture_assets(export_dtype(model), {})(folder))
+        world.run_on_rank0(lambda: _write_files(folder, files))
+
+
+def _write_files(folder: Path, files: dict[str, str]) -> None:
+    for name, text in files.items():
+        if not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
+            raise ValueError(f"export_files gave the path {name!r}, which is outside the export.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
 
 
 def _write_weights(model: ParallelModel, writer: ShardWriter, adapt: StateDictAdapter) -> None:

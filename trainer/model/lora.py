@@ -15,13 +15,13 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from trainer.config import require_extra
+from trainer.config.patterns import select
 from trainer.config.schema import LoraConfig, Recipe
 from trainer.errors import UserError
 from trainer.hub.files import ModelFiles
 from trainer.model.adapter import OTHER_BASE, MatchedAdapter
 from trainer.model.config import is_causal
 from trainer.model.dropout import in_eval_mode
-from trainer.model.freeze import select
 from trainer.model.fresh import replace
 from trainer.parallel.dtensor import full_tensor
 from trainer.rng import derive_seed

@@ -1,7 +1,7 @@
 """A model on its ranks: the one owner of which weights are live, whether shards, gathered ones or compute copies."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -13,6 +13,7 @@ from trainer.config.schema import ModelConfig, Recipe
 from trainer.data.tokenizer import Tokenizer
 from trainer.forward import CausalForward
 from trainer.forward.classifier import ClassifierForward
+from trainer.model.average import WeightAverage
 from trainer.model.dropout import in_eval_mode
 from trainer.model.lora import Lora
 from trainer.model.parallelize import parallelize
@@ -61,6 +62,8 @@ class ParallelModel:
         """The type that it computes in."""
         self.compute_copies = ComputeCopies(module, None)
         self.grad_syncs: Sequence[GradSync] = []
+        self.average = WeightAverage(module, args.ema)
+        self._is_averaged = False
         self._fsdp_modules: list[FSDPModule] = []
 
     def choose_trainable(
@@ -120,6 +123,28 @@ class ParallelModel:
         for each in self.grad_syncs:
             each.set_grad_sync(micro_batch, num_micro_batches)
         return self.compute_copies.standing_in()
+
+    def autocast(self) -> AbstractContextManager[object]:
+        """Around a family's forward pass and loss, and not the backward pass."""
+        return nullcontext()
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside, the weights are their moving averages, if the run keeps any."""
+        if self._is_averaged or not self.average.values:
+            yield
+            return
+        self._swap_with_average()
+        try:
+            yield
+        finally:
+            self._swap_with_average()
+
+    def _swap_with_average(self) -> None:
+        with self.sharded():
+            self.average.swap()
+        self._is_averaged = not self._is_averaged
+        self.refresh()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

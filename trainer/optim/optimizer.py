@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from trainer.aliases import Json
 from trainer.config import import_target
-from trainer.config.schema import Recipe
+from trainer.config.patterns import select
+from trainer.config.schema import ParameterGroup, Recipe
 from trainer.optim.adamw import PaddedAdamW
 from trainer.optim.muon import Muon, PaddedMuon
 
@@ -48,24 +49,52 @@ def build_optimizer(
     """`blocks` and the compute type matter only to Muon."""
     kind, options = find_optimizer(args)
     hidden = _hidden_matrices(model, blocks) if kind is Muon else set()
-    groups: list[dict[str, Any]] = [{"params": [], "muon": True}, {"params": []}, {"params": [], "weight_decay": 0.0}]
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            number = 2 if not _decays(model, name, parameter) else 0 if id(parameter) in hidden else 1
-            groups[number]["params"].append(parameter)
-    if not any(group["params"] for group in groups):
+    groups = _group_parameters(model, args, hidden)
+    if not groups:
         raise args.error("model", "has no weight left to train.")
-    if kind is Muon and not groups[0]["params"]:
+    if kind is Muon and not any(group.get("muon") for group in groups):
         raise args.error("optimizer.name", "is muon, but no matrix in the model's blocks is trained. Write adamw.")
     if args.train.exact and (kind is Muon or options.get("fused")):
         kind = EXACT.get(kind, kind)
     try:
-        optimizer = kind([group for group in groups if group["params"]], **options)
+        optimizer = kind(groups, **options)
     except ValueError as error:
         raise args.error("optimizer", f"does not suit {args.optimizer.name}: {error}") from None
     if isinstance(optimizer, Muon):
         optimizer.compute_dtype = dtype
     return optimizer
+
+
+def _group_parameters(model: nn.Module, args: Recipe, hidden: set[int]) -> list[dict[str, Any]]:
+    """The weights in no group of the recipe, then each group's: those for Muon, those that decay, and the others."""
+    chosen = _find_members(model, args)
+    trained = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
+    groups: list[dict[str, Any]] = []
+    for number, config in [(None, ParameterGroup()), *enumerate(args.optimizer.groups)]:
+        members = [(name, parameter) for name, parameter in trained if chosen.get(id(parameter)) == number]
+        decays = [_decays(model, name, parameter) for name, parameter in members]
+        given = {"lr": config.lr, "weight_decay": config.weight_decay}
+        own = {key: value for key, value in given.items() if value is not None}
+        # A group of nothing but norms and biases can only mean its weight decay for those.
+        undecayed = own | {"weight_decay": 0.0} if any(decays) else {"weight_decay": 0.0} | own
+        three: list[dict[str, Any]] = [{"params": [], **each} for each in (own | {"muon": True}, own, undecayed)]
+        for (_, parameter), decay in zip(members, decays, strict=True):
+            three[2 if not decay else 0 if id(parameter) in hidden else 1]["params"].append(parameter)
+        groups += [group for group in three if group["params"]]
+    return groups
+
+
+def _find_members(model: nn.Module, args: Recipe) -> dict[int, int]:
+    """By a weight's id, the number of the first of `optimizer.groups` that matches it."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    chosen: dict[int, int] = {}
+    for number, group in enumerate(args.optimizer.groups):
+        key = f"optimizer.groups.{number}.params"
+        for name in select(parameters, group.params, key, "weight", args):
+            chosen.setdefault(id(parameters[name]), number)
+        if number not in chosen.values():
+            raise args.error(key, "matches only weights that an earlier group has taken. Put this group first.")
+    return chosen
 
 
 def _hidden_matrices(model: nn.Module, blocks: Sequence[nn.Module]) -> set[int]:

@@ -18,11 +18,12 @@ def build_scheduler(optimizer: Optimizer, config: SchedulerConfig, max_steps: in
 
 def rate_factor(config: SchedulerConfig, done: int, max_steps: int) -> float:
     """The share of the peak rate for the step after `done` steps. Neither the first nor the last step gets 0."""
-    if done < config.warmup_steps:
-        return (done + 1) / config.warmup_steps
+    warmup = config.warmup_steps or math.ceil(round(config.warmup_ratio * max_steps, 6))  # 0.07 * 100 is above 7
+    if done < warmup:
+        return (done + 1) / warmup
     if config.name == "constant":
         return 1.0
-    start = config.warmup_steps
+    start = warmup
     if config.name == "wsd":
         start = max(start, max_steps - round(config.decay_ratio * max_steps))
     progress = min(1.0, max(0, done - start) / max(1, max_steps - start))

@@ -25,7 +25,7 @@ EVENTS, METRICS, RECIPE = "events.jsonl", "metrics.jsonl", "config.yaml"
 Event = Json
 """A line of `events.jsonl`: its `time`, `event` and `step`, and details."""
 TRACKERS = "trackers.jsonl"
-METRIC_KEYS = ("epoch", "lr", "tokens")
+METRIC_KEYS = ("epoch", "lr", "tokens|examples")
 """Every record has these beside its `step`, which tells it from a line that someone has added."""
 RESERVED = (RECIPE, METRICS, EVENTS, TRACKERS, "checkpoints", "hf", "best")
 """Names that a run writes to. A folder in which anyone else uses one is refused.
@@ -245,7 +245,8 @@ def parse_line(line: bytes) -> Json | None:
 
 
 def is_record(values: Json, keys: Sequence[str]) -> bool:
-    return type(values.get("step")) is int and all(key in values for key in keys)
+    """A key such as `a|b` stands for either."""
+    return type(values.get("step")) is int and all(values.keys() & key.split("|") for key in keys)
 
 
 def is_torn(line: bytes) -> bool:

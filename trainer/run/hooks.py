@@ -5,15 +5,17 @@ import difflib
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
+from numbers import Real
 
 from callbacks import Callback
-from callbacks.base import HOOKS
+from callbacks.base import HOOKS, Metrics
 from callbacks.build import built_in_callbacks
 from trainer.aliases import Json, StateDict
 from trainer.config import Recipe, import_target
 from trainer.errors import UserError
+from trainer.loss import Rows
 from trainer.model.parallel_model import ParallelModel
 from trainer.progress import note_progress
 from trainer.rng import preserved_rng
@@ -76,17 +78,30 @@ class Hooks:
 
     def call(self, hook: str, **details: object) -> None:
         for name, callback in self.named().items():
-            if not _overrides(callback, hook):
-                continue
-            note_progress(f"{name}.{hook}")
-            method = getattr(callback, hook)
             # Copies, so that no callback can change what a later one gets.
             own = {key: dict(value) if isinstance(value, dict) else value for key, value in details.items()}
-            # A user's hook may run a forward pass, after which the next one would edit gathered copies.
-            may_gather = id(callback) not in self._built_in and hook != "on_substep_end"
-            with self.model.sharded() if may_gather else nullcontext():
-                method(self.state, **(_accepted(method, own) if hook == "on_load" else own))
+            self._call_one(name, callback, hook, own)
         note_progress(f"after {hook}")
+
+    def call_on_evaluate(self, metrics: Metrics, predictions: Mapping[str, Rows]) -> Metrics:
+        """Returns the numbers that callbacks have added to `metrics`. Later callbacks get those too."""
+        added: Metrics = {}
+        for name, callback in self.named().items():
+            own = metrics | added
+            self._call_one(name, callback, "on_evaluate", {"metrics": own, "predictions": predictions})
+            added |= {key: float(value) for key, value in own.items() if key not in metrics and _is_number(value)}
+        note_progress("after on_evaluate")
+        return added
+
+    def _call_one(self, name: str, callback: Callback, hook: str, details: dict[str, object]) -> None:
+        if not _overrides(callback, hook):
+            return
+        note_progress(f"{name}.{hook}")
+        method = getattr(callback, hook)
+        # A user's hook may run a forward pass, after which the next one would edit gathered copies.
+        may_gather = id(callback) not in self._built_in and hook != "on_substep_end"
+        with self.model.sharded() if may_gather else nullcontext():
+            method(self.state, **(_accepted(method, details) if hook in ("on_load", "on_evaluate") else details))
 
     def begin_epoch(self) -> None:
         state = self.state
@@ -124,10 +139,14 @@ class Hooks:
 
 
 def _accepted(hook: Callable[..., None], details: dict[str, object]) -> dict[str, object]:
-    """An `on_load` without `**kwargs` that was written for release 1 takes only `checkpoint_dir`."""
+    """A hook without `**kwargs` that was written for release 1 takes only what it was given then."""
     parameters = inspect.signature(hook).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {key: value for key, value in details.items() if takes_all or key in parameters}
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) or getattr(value, "ndim", None) == 0
 
 
 def _overrides(callback: Callback, hook: str) -> bool:

@@ -22,12 +22,13 @@ SHAPE_RESULTS = (
     "train",
     "optimizer",
     "scheduler",
+    "ema",
     "eval",
     "spike_guard",
     "callbacks",
     "checkpoint.load_path",
 )
-ONLY_FOR_STEPS = ("train", "optimizer", "scheduler", "eval", "spike_guard")
+ONLY_FOR_STEPS = ("train", "optimizer", "scheduler", "ema", "eval", "spike_guard")
 """The sections that change nothing once a run has ended."""
 
 

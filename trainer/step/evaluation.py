@@ -9,13 +9,19 @@ import torch
 from torch import Tensor
 
 from trainer.data import StepLoader
+from trainer.loss import Rows
 from trainer.step.micro_batches import Step
+from trainer.step.next_token import CROSS_ENTROPY
+from trainer.step.rows import Part, gather_on_host, join
+from trainer.step.sums import with_counts
 from trainer.step.train_module import ComputeLoss, TrainModule
 
 
 class Totals(NamedTuple):
     sums: dict[str, Tensor]
     targets: int
+    predictions: Rows
+    """In the order of the set, on every rank."""
 
 
 def sum_over_set(
@@ -28,25 +34,43 @@ def sum_over_set(
     """Each sum of `compute_loss` over one set, or over its first `max_steps` batches."""
     sums = module.reduction.new_sums()
     targets = 0
+    predictions: list[Part] = []
     with module.model.evaluating(), closing(loader):
         for number, local_batch in enumerate(islice(loader, max_steps), 1):
             before_step()
             step = Step(local_batch, number, module.dims, loader.prepare)
-            module.eval_step(step, compute_loss, sums)
+            predictions += module.eval_step(step, compute_loss, sums)
             targets += step.targets
-    return Totals(sums.all_reduce(), targets)
+    predictions = gather_on_host(predictions, module.dims)
+    return Totals(sums.all_reduce(), targets, join(predictions) if predictions else {})
+
+
+def add_up(sets: Mapping[str, Totals]) -> dict[str, Totals]:
+    """Each set's totals, and under the name "" those of all sets together."""
+    if "" in sets:
+        return dict(sets)
+    parts = list(sets.values())
+    sums = {name: torch.stack([part.sums[name] for part in parts]).sum(0) for name in parts[0].sums}
+    predicted = [(number, part.predictions) for number, part in enumerate(parts) if part.predictions]
+    in_turn = [Part((number,) * len(next(iter(rows.values()))), rows) for number, rows in predicted]
+    return {"": Totals(sums, sum(part.targets for part in parts), join(in_turn) if in_turn else {}), **sets}
 
 
 def name_metrics(
-    sets: Mapping[str, Totals], compute_metrics: Callable[[dict[str, Tensor]], dict[str, float]]
+    sets: Mapping[str, Totals],
+    compute_metrics: Callable[[dict[str, Tensor]], dict[str, float]],
+    score_predictions: Callable[[Rows], dict[str, float]],
 ) -> dict[str, float]:
-    """`eval/<set>/<metric>` for each named set, and `eval/<metric>` over all their targets together."""
-    parts = list(sets.values())
-    all_sums = {name: torch.stack([part.sums[name] for part in parts]).sum(0) for name in parts[0].sums}
-    overall = Totals(all_sums, sum(part.targets for part in parts))
+    """`eval/<set>/<metric>` for each named set, and `eval/<metric>` for the one whose name is empty."""
     metrics: dict[str, float] = {}
-    for name, (sums, targets) in {"": overall, **sets}.items():
+    for name, (sums, targets, predictions) in sets.items():
+        means = {key: value / count for key, (value, count) in with_counts(sums, max(1, targets)).items()}
+        cross_entropy = means.pop(CROSS_ENTROPY, None)
+        figures = dict(compute_metrics(means))
+        if cross_entropy is not None and not cross_entropy.isnan():
+            figures.setdefault("perplexity", float(cross_entropy.exp()))
+        if predictions:
+            figures |= score_predictions(predictions)
         prefix = f"eval/{name}/" if name else "eval/"
-        means = {key: value / max(1, targets) for key, value in sums.items()}
-        metrics |= {prefix + key: float(value) for key, value in compute_metrics(means).items()}
+        metrics |= {prefix + key: float(value) for key, value in figures.items()}
     return metrics

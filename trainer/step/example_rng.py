@@ -8,7 +8,7 @@ import torch
 
 from trainer.rng import hash_seed
 
-Purpose = Literal["transform", "collate", "loss"]
+Purpose = Literal["transform", "collate", "representations", "loss"]
 """Each has numbers of its own, or an example's noise would be correlated with its mask."""
 
 

@@ -88,8 +88,10 @@ class Step:
         self._dummy: tuple[int, MicroBatch] | None = None
         self._prepare = prepare
 
-        by_rank = dims.world.all_gather_numbers([len(self.micro_batches), self.own_targets, sum(self.lengths)])
-        micro_batches, targets, tokens = (_once(counts, dims.sharing) for counts in by_rank)
+        own = [len(self.micro_batches), self.own_targets, sum(self.lengths), len(self.lengths)]
+        micro_batches, targets, tokens, examples = (
+            _once(each, dims.sharing) for each in dims.world.all_gather_numbers(own)
+        )
         self.num_micro_batches = int(max(micro_batches))
         """Every rank runs this many forward passes, since each is a collective."""
         self.global_micro_batches = round(sum(micro_batches))
@@ -98,6 +100,8 @@ class Step:
         """Over all ranks: what the summed loss is divided by."""
         self.tokens = round(sum(tokens))
         """Over all ranks, without padding."""
+        self.examples = round(sum(examples))
+        """Over all ranks."""
 
     @classmethod
     def without_data(cls, number: int, ends_epoch: bool, dims: ParallelDims) -> "Step":

@@ -6,6 +6,7 @@ from typing import SupportsFloat
 
 from trainer.aliases import StateDict
 from trainer.parallel.distributed import DistContext
+from trainer.step.sums import with_counts
 
 
 class Record:
@@ -29,7 +30,8 @@ class Record:
 
     def finish(self, step: int, epoch: int, world: DistContext) -> dict[str, float]:
         """The record, the same on every rank. Where ranks logged different values, the lowest rank's counts."""
-        means = {name: value / self.targets if self.targets else math.nan for name, value in self.sums.items()}
+        counted = with_counts(self.sums, self.targets)
+        means = {name: value / count if count else math.nan for name, (value, count) in counted.items()}
         logged: dict[str, float] = {}
         for latest in world.all_gather_object(self.latest):
             logged |= {name: value for name, value in latest.items() if name not in logged}

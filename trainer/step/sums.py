@@ -1,11 +1,19 @@
 """Losses and metrics added up on the device, and over all ranks with a single wait."""
 
+from collections.abc import Mapping
+from typing import TypeVar
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from trainer.loss import Loss
 from trainer.parallel.dims import ParallelDims
+
+Number = TypeVar("Number", float, Tensor)
+
+COUNT = "count of "
+"""Before a metric's name, it names the sum of that metric's own counts."""
 
 
 class Sums:
@@ -14,9 +22,12 @@ class Sums:
         self.values: dict[str, Tensor] = {}
 
     def add_loss(self, loss: Loss, weight: float) -> None:
-        counts = weight and self.dims.world.rank % self.dims.sharing == 0  # the other ranks have the same loss
-        for name, value in {"loss": loss.total, **loss.penalties, **loss.metrics}.items():
-            self.add(name, value if counts else torch.zeros_like(value))
+        is_counted = weight and self.dims.world.rank % self.dims.sharing == 0  # the other ranks have the same loss
+        counts = {COUNT + name: count for name, count in loss.counts.items()}
+        for name, value in {"loss": loss.total, **loss.penalties, **loss.metrics, **counts}.items():
+            if not isinstance(value, Tensor):
+                value = torch.full((), float(value), dtype=torch.float64, device=loss.total.device)
+            self.add(name, value if is_counted else torch.zeros_like(value))
 
     def add(self, name: str, value: Tensor) -> None:
         value = value.detach().double()
@@ -63,4 +74,11 @@ def as_loss(result: Tensor | Loss) -> Loss:
     if not isinstance(loss.total, Tensor) or loss.total.ndim:
         found = f"the shape {tuple(loss.total.shape)}" if isinstance(loss.total, Tensor) else type(loss.total).__name__
         raise TypeError(f"compute_loss must return one number, the loss summed over the batch, but gave {found}.")
+    if unknown := loss.counts.keys() - loss.metrics.keys():
+        raise ValueError(f"A Loss has a count for {min(unknown)!r}, which is not among its metrics.")
     return loss
+
+
+def with_counts(sums: Mapping[str, Number], targets: int) -> dict[str, tuple[Number, Number | int]]:
+    """Each sum, with what it is to be divided by."""
+    return {name: (x, sums.get(COUNT + name, targets)) for name, x in sums.items() if not name.startswith(COUNT)}

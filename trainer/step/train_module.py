@@ -1,6 +1,8 @@
 """The arithmetic of a step: forward and backward passes, then the update. It knows no hook, request or folder."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,12 +15,16 @@ from trainer.loss import Loss
 from trainer.model.parallel_model import ParallelModel
 from trainer.progress import note_progress
 from trainer.rng import seeded
+from trainer.step.autograd_graph import looks_like_a_mean
 from trainer.step.buffers import BufferBackup
 from trainer.step.determinism import backward, explaining_nondeterminism
 from trainer.step.example_rng import ExampleRng
 from trainer.step.micro_batches import Step
 from trainer.step.reduction import ExactReduction, Reduction
+from trainer.step.rows import Part, check_rows
 from trainer.step.sums import Sums, as_loss
+
+logger = logging.getLogger("surefoot")
 
 ComputeLoss = Callable[[Batch], Tensor | Loss]
 
@@ -56,6 +62,7 @@ class TrainModule:
         """Is told what comes next. A hang report names the phase, and `surefoot plan` counts memory by it."""
         self._determinism_key = "train.exact" if args.train.exact else "debug.deterministic"
         self._buffers = BufferBackup(model.module)
+        self._has_looked_for_a_mean = bool(self.dims.world.dry_run)
 
     def begin_step(self) -> None:
         """Undo what a callback or an interrupted step may have left: gradients, and eval mode."""
@@ -68,25 +75,10 @@ class TrainModule:
     def forward_backward(
         self, step: Step, compute_loss: ComputeLoss, after_micro_batch: Callable[[], None]
     ) -> StepResult:
-        """Accumulate the gradient of the global batch's mean loss, and clip it.
-
-        Each micro-batch's summed loss is divided by the count of targets on all ranks, and the reduction sums the
-        ranks' gradients. So neither the size of a micro-batch nor the layout changes the result.
-        """
-        targets = max(1, step.targets)
+        """Accumulate the gradient of the global batch's mean loss, and clip it."""
         sums = self.reduction.new_sums()
         self.model.refresh()
-        for number in range(step.num_micro_batches):
-            batch, weight = step.batch_on_device(number)  # The weight is 0 where this rank has run out of data.
-            drawing = self.example_rng.drawing_for(step.micro_batch(number).seeds, "loss")
-            with self.reduction.micro_batch(step, number), drawing, explaining_nondeterminism(self._determinism_key):
-                self.on_phase("forward")
-                loss = as_loss(compute_loss(batch))
-                objective = sum(loss.penalties.values(), loss.total)
-                self.on_phase("backward")
-                backward(objective * (weight / targets), self.model.module)
-            sums.add_loss(loss, weight)
-            after_micro_batch()
+        self.accumulate(step, compute_loss, sums, after_micro_batch)
 
         self.on_phase("reducing")
         gradients = self.reduction.gradients(self.optimizer)  # Gives an unused weight zeros, as FSDP does.
@@ -95,12 +87,54 @@ class TrainModule:
             sums.add(name, term)
         totals = sums.all_reduce()  # The step's one wait for the device.
         scalars = {name: float(value) for name, value in totals.items() if value.ndim == 0}
+        self.settle(scalars)
         of_gradients = {name: scalars.pop(name) for name in terms}
         grad_norm = gradients.norm(of_gradients)
         gradients.clip(grad_norm, self.args.optimizer.max_grad_norm)
         digest = gradients.digest(of_gradients["gradients/digest"])
-        self.last_result = StepResult(scalars["loss"] / targets, grad_norm, scalars, digest)
+        self.last_result = StepResult(scalars["loss"] / max(1, step.targets), grad_norm, scalars, digest)
         return self.last_result
+
+    def accumulate(
+        self, step: Step, compute_loss: ComputeLoss, sums: Sums, after_micro_batch: Callable[[], None]
+    ) -> None:
+        """Each micro-batch's summed loss is divided by the count of targets on all ranks, and the reduction sums the
+        ranks' gradients. So neither the size of a micro-batch nor the layout changes the result.
+        """
+        for number in range(step.num_micro_batches):
+            batch, weight = step.batch_on_device(number)  # The weight is 0 where this rank has run out of data.
+            micro_batch = step.micro_batch(number)
+            with self.training_pass(step, number), self.example_rng.drawing_for(micro_batch.seeds, "loss"):
+                with self.model.autocast():
+                    loss = as_loss(compute_loss(batch))
+                self.warn_of_a_mean(loss, micro_batch.targets)
+                objective = sum(loss.penalties.values(), loss.total)
+                self.on_phase("backward")
+                backward(objective * (weight / max(1, step.targets)), self.model.module)
+            sums.add_loss(loss, weight)
+            after_micro_batch()
+
+    @contextmanager
+    def training_pass(self, step: Step, number: int) -> Iterator[None]:
+        """Around one micro-batch's forward and backward pass."""
+        with self.reduction.micro_batch(step, number), explaining_nondeterminism(self._determinism_key):
+            self.on_phase("forward")
+            yield
+
+    def settle(self, totals: dict[str, float]) -> None:
+        """For another form of `accumulate`: check and remove what it has added to the sums for its own use."""
+
+    def warn_of_a_mean(self, loss: Loss, targets: int) -> None:
+        """It looks once, at the first loss over several targets."""
+        if self._has_looked_for_a_mean or targets < 2:
+            return
+        self._has_looked_for_a_mean = True
+        if looks_like_a_mean(loss.total, targets):
+            logger.warning(
+                f"compute_loss returned a mean, but must return the sum over the batch's {targets:,} targets, since "
+                "the step divides by their count. As it is, the loss and its gradient are too small, and depend on "
+                'the micro-batch size. Use reduction="sum", or multiply the mean by self.count_targets(batch).'
+            )
 
     def digest_gradients(self) -> str:
         """Of the gradients as they are now. This waits for the device."""
@@ -111,7 +145,8 @@ class TrainModule:
     def update(self) -> None:
         self.on_phase("optimizer")
         with self.model.sharded() as module:
-            self.optimizer.step()
+            with self.model.average.following():
+                self.optimizer.step()
             module.zero_grad()
 
     def discard(self) -> None:
@@ -120,11 +155,23 @@ class TrainModule:
             self._buffers.restore()
             module.zero_grad()
 
-    def eval_step(self, step: Step, compute_loss: ComputeLoss, sums: Sums) -> None:
-        """Add this rank's part of one batch to `sums`. Call it inside `model.evaluating()`."""
+    def eval_step(self, step: Step, compute_loss: ComputeLoss, sums: Sums) -> list[Part]:
+        """Add this rank's part of one batch to `sums`, and return its predictions. For `model.evaluating()`."""
+        predictions = []
         for number in range(step.num_micro_batches):
             self.on_phase("evaluating")
             batch, weight = step.batch_on_device(number)
-            seeds = step.micro_batch(number).seeds  # So every evaluation draws the same numbers as the last.
-            with seeded("evaluation", *seeds, gpu=True), self.example_rng.drawing_for(seeds, "loss"):
-                sums.add_loss(as_loss(compute_loss(batch)), weight)
+            micro_batch = step.micro_batch(number)
+            drawing = self.example_rng.drawing_for(micro_batch.seeds, "loss")
+            # So every evaluation draws the same numbers as the last.
+            with seeded("evaluation", *micro_batch.seeds, gpu=True), drawing, self.model.autocast():
+                loss = as_loss(compute_loss(batch))
+            sums.add_loss(loss, weight)
+            if weight and loss.predictions:
+                predictions.append(self.predictions_of(loss, micro_batch.places))
+        return predictions
+
+    def predictions_of(self, loss: Loss, places: tuple[int, ...]) -> Part:
+        """As copies on the host, where a whole set's have room."""
+        rows = check_rows(loss.predictions, len(places), "A Loss's predictions")
+        return Part(places, {name: x.to("cpu", copy=True) if isinstance(x, Tensor) else x for name, x in rows.items()})

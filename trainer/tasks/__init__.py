@@ -14,6 +14,10 @@ BUILT_IN = {
     "distillation": "trainer.tasks.distillation:DistillationTrainer",
     "vision_language": "trainer.tasks.vision_language:VisionLanguageTrainer",
     "dpo": "trainer.tasks.dpo:DpoTrainer",
+    "seq2seq": "trainer.tasks.seq2seq:Seq2SeqTrainer",
+    "masked_lm": "trainer.tasks.masked_lm:MaskedLmTrainer",
+    "image_classification": "trainer.tasks.image_classification:ImageClassificationTrainer",
+    "embedding": "trainer.tasks.embedding:EmbeddingTrainer",
 }
 
 
