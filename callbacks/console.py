@@ -11,8 +11,17 @@ from callbacks.base import Callback, Metrics
 if TYPE_CHECKING:
     from trainer import TrainerState
 
-FORMATS = {"loss": ".4f", "grad_norm": ".3g", "lr": ".2e", "tokens_per_sec": ",.0f", "mfu": ".1%"}
-LEFT_TO_THE_FILE = re.compile(r"step|epoch|tokens|step_time|data_wait|tflops(_6n)?|mfu_6n|(memory|moe|telemetry)/.*")
+FORMATS = {
+    "loss": ".4f",
+    "grad_norm": ".3g",
+    "lr": ".2e",
+    "tokens_per_sec": ",.0f",
+    "examples_per_sec": ",.1f",
+    "mfu": ".1%",
+}
+LEFT_TO_THE_FILE = re.compile(
+    r"step|epoch|tokens|examples|step_time|data_wait|tflops(_6n)?|mfu_6n|(memory|moe|telemetry)/.*"
+)
 
 
 class ConsoleLogger(Callback):

@@ -63,7 +63,7 @@ class Throughput(Callback):
         figures = {
             "step_time": seconds / len(steps),
             "data_wait": fmean(max(rank.data_wait for rank in ranks) for ranks in steps),
-            "tokens_per_sec": sum(step.tokens for step in window) / seconds,
+            f"{trainer.speed_unit}_per_sec": sum(step.tokens for step in window) / seconds,
         }
         sharing = trainer.world_size / trainer.layout.data_ranks  # ranks that count the same examples
         for suffix in ("", "_6n"):

@@ -22,6 +22,7 @@ _TITLES = {
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
     "tokens_per_sec": "Tokens per second",
+    "examples_per_sec": "Examples per second",
     "step_time": "Step time, seconds",
     "mfu": "MFU",
     "memory/device_peak_gb": "Peak device memory, GB",
@@ -50,8 +51,12 @@ def render_page(runs: list[Run]) -> str:
         {"name": name, "marks": _marks(run), "series": {k: _thinned(run.metrics[k]) for k in keys if k in run.metrics}}
         for name, run in zip(names, runs, strict=True)
     ]
+    units = [unit for unit in ("tokens", "examples") if f"{unit}_per_sec" in keys] or ["tokens"]
     return environment.get_template("page.html").render(
-        runs=[{"name": name, **_summary(run), **_event_rows(run)} for name, run in zip(names, runs, strict=True)],
+        runs=[
+            {"name": name, **_summary(run, units), **_event_rows(run)} for name, run in zip(names, runs, strict=True)
+        ],
+        speed_headings=[f"Median {unit}/s" for unit in units],
         groups=groups,
         titles=_TITLES,
         drawn=drawn,
@@ -70,7 +75,7 @@ def _groups(runs: list[Run]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {
         "Training": [key for key in ("loss", "grad_norm", "lr") if key in keys],
         "Evaluation": sorted((key for key in keys if key.startswith("eval/")), key=lambda k: not k.endswith("loss")),
-        "Speed": [key for key in ("tokens_per_sec", "step_time", "mfu") if key in keys],
+        "Speed": [key for key in ("tokens_per_sec", "examples_per_sec", "step_time", "mfu") if key in keys],
         "Memory": [key for key in keys if key.startswith("memory/") and key.endswith("_gb")],
     }
     others = [key for key in keys if not any(key in group for group in groups.values())]
@@ -108,20 +113,20 @@ def _marks(run: Run) -> list[tuple[int, str]]:
     return sorted({(step * STRETCHES // last, kind): (step, kind) for step, kind in marks}.values())
 
 
-def _summary(run: Run) -> Json:
+def _summary(run: Run, units: list[str]) -> Json:
     def finite(key: str) -> np.ndarray:
         values = run.metrics[key].values if key in run.metrics else np.array([])
         return values[~np.isnan(values)]
 
     kinds = [str(event["event"]) for event in run.events]
     turns = [kind for kind in kinds if kind in (*_ENDINGS, "start", "resume")]
-    speeds = finite("tokens_per_sec")
+    speeds = [finite(f"{unit}_per_sec") for unit in units]
     return {
         "state": _ENDINGS.get(turns[-1], "running or killed") if turns else "unknown",
         "step": max((int(series.steps[-1]) for series in run.metrics.values()), default=None),
         "loss": run.metrics["loss"].values[-1] if "loss" in run.metrics else None,
         "eval_loss": min(finite("eval/loss"), default=None),
-        "speed": np.median(speeds) if len(speeds) else None,
+        "speeds": [np.median(each) if len(each) else None for each in speeds],
         "counts": Counter(kinds),
     }
 

@@ -16,13 +16,20 @@ def describe_model(model: nn.Module) -> str:
 
 
 def describe_steps(
-    args: Recipe, examples: object, steps: int, data_ranks: int, micro_batch_size: int | None, micro_batch_tokens: int
+    args: Recipe,
+    examples: object,
+    steps: int,
+    data_ranks: int,
+    micro_batch_size: int | None,
+    micro_batch_tokens: int,
+    unit: str = "tokens",
 ) -> str:
-    """Without a `micro_batch_size`, a micro-batch is filled up to `micro_batch_tokens`."""
+    """Without a `micro_batch_size`, a micro-batch is filled up to `micro_batch_tokens`, counted in `unit`."""
     batch = args.train.global_batch_size
     data = _count(len(examples), "example") if isinstance(examples, Sized) else "streamed examples"
     if micro_batch_size is None:
-        micro_batches = f"micro-batches of up to {micro_batch_tokens:,} tokens"
+        most = micro_batch_tokens if unit == "tokens" else min(batch, micro_batch_tokens)
+        micro_batches = f"micro-batches of up to {most:,} {unit}"
     else:
         own = math.ceil(batch / data_ranks)
         count = math.ceil(own / micro_batch_size)
@@ -32,7 +39,8 @@ def describe_steps(
             count = math.ceil(batch / micro_batch_size)
             micro_batches = f"{count:,} micro-batch{'es' * (count != 1)} of up to {min(batch, micro_batch_size):,}"
         micro_batches += ", the same on any number of ranks (train.exact)"
-    sequences = _count(batch, "packed sequence" if args.data.packing else "sequence")
+    noun = "packed sequence" if args.data.packing else "sequence" if unit == "tokens" else "example"
+    sequences = _count(batch, noun)
     ranks = f" on each of {data_ranks} data-parallel ranks" if data_ranks > 1 and not args.train.exact else ""
     return f"Run: {data}, {_count(steps, 'step')}, a batch of {sequences} in {micro_batches}{ranks}."
 
