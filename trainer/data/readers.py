@@ -7,6 +7,7 @@ from trainer.config.data import DataSource
 from trainer.config.schema import Recipe
 from trainer.data.arrow_files import read_arrow
 from trainer.data.decoding import BLOCK, encoding_warning, open_bytes, open_lines, read_text
+from trainer.data.image_folders import read_class
 from trainer.data.json_files import parse_json, read_json
 from trainer.data.record import Mark, Record
 from trainer.data.row import Row, RowError
@@ -37,6 +38,8 @@ def read_records(file: File, max_seq_len: int, mark: Mark = START, part_size: in
     if file.hub:
         return (Record(n, row, 1024) for n, row in enumerate(file.hub.read(mark.records), mark.records + 1))
     kind = file.format or _recognise(file)
+    if kind == "images":
+        return itertools.islice(read_class(file.path), mark.records, None)
     if kind in ("parquet", "arrow"):
         return read_arrow(file, mark.records)
     if kind in ("npy", "bin"):

@@ -11,6 +11,7 @@ from trainer.aliases import Json
 from trainer.config.data import DataSource
 from trainer.config.schema import Recipe
 from trainer.data.hub import HubSplit
+from trainer.data.image_folders import describe_class, find_classes
 from trainer.data.row import IGNORED
 
 logger = logging.getLogger("surefoot")
@@ -40,7 +41,7 @@ FIRST_EVENT = re.compile(rb'\{"time": "[^"]+", "event": "\w+", "step": \d+, .*"r
 
 @dataclass
 class File:
-    """A file, or one split of a hub data set, and how to read it."""
+    """A file, one split of a hub data set or one class's folder of images, and how to read it."""
 
     name: str
     """As the user would write it: the first half of an origin."""
@@ -60,8 +61,14 @@ class File:
         """The files on disk whose bytes decide this one's rows."""
         if self.hub:
             return self.hub.stored_in()
+        if self.format == "images":
+            return []
         index = self.path.with_suffix(".idx")
         return [self.path, index] if (self.format or format_of(self.name)) == "bin" and index.exists() else [self.path]
+
+    def listing(self) -> str | None:
+        """What decides the rows of a folder of images."""
+        return describe_class(self.path) if self.format == "images" else None
 
 
 @dataclass
@@ -94,14 +101,17 @@ def _find_files(args: Recipe, entry: Json, train: bool, named: list[str]) -> lis
     path = os.path.expanduser(entry["path"])
     ignored = {role: column for role, column in args.data.columns.items() if column == IGNORED}
     columns = ignored | entry.get("columns", args.data.columns)
-    if os.path.isdir(path):
+    if classes := _class_folders(args, entry, key):
+        found, entry, columns = classes, entry | {"format": "images"}, {}
+    elif os.path.isdir(path):
         found, links = _list_folder(args, path, any_extension="format" in entry)
         for link in links:
             if not any(_is_within(link, other) for other in named):
                 advice = f"To include it, name it too, as in {key}: [{path}, {link}]"
                 logger.warning(f"{link} is a link to a folder, so {path} is read without it. {advice}")
         if not found:
-            raise args.error(key, f"names the folder {path}, which has no file ending in {', '.join(FORMATS)}.")
+            problem = f"has no file ending in {', '.join(FORMATS)}, and no folder of images for each class"
+            raise args.error(key, f"names the folder {path}, which {problem}.")
     elif os.path.isfile(path):
         found = [path]
     elif os.path.isfile(f"{path}.idx"):  # Megatron names a pair of files by their common prefix
@@ -123,6 +133,23 @@ def _find_files(args: Recipe, entry: Json, train: bool, named: list[str]) -> lis
         if not os.access(name, os.R_OK):
             raise args.error(key, f"needs {name}, which is missing or may not be read.")
     return [File(name, entry.get("format"), columns, entry.get("encoding"), entry.get("dtype")) for name in names]
+
+
+def _class_folders(args: Recipe, entry: Json, key: str) -> list[str]:
+    """Unless its format says so, a folder is one of images only if it has no file that could hold rows."""
+    path = os.path.expanduser(entry["path"])
+    if entry.get("format") == "images":
+        if not (os.path.isdir(path) and (classes := find_classes(path))):
+            raise args.error(key, f"gives {path} the format images, but it has no folder of images for each class.")
+        return classes
+    if "format" in entry or not os.path.isdir(path):
+        return []
+    harmless = (None, "text") if args.trainer == "image_classification" else (None,)
+    for _, folders, names in os.walk(path):
+        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
+        if any(format_of(name) not in harmless and not NOT_DATA.fullmatch(name) for name in names):
+            return []
+    return find_classes(path)
 
 
 def _list_folder(args: Recipe, folder: str, any_extension: bool) -> tuple[list[str], list[str]]:

@@ -1,4 +1,4 @@
-"""The images of a conversation: where a row keeps them, and opening them."""
+"""Where a row keeps its images, and opening them."""
 
 import base64
 import io
@@ -6,6 +6,8 @@ import os
 import re
 import warnings
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from trainer.data import Message, Row, RowError, conversation_of
 
@@ -35,7 +37,7 @@ def read_conversation(row: Row) -> tuple[list[Message], list[str]]:
     if (places := sum(source is None for source in sources)) != len(listed):
         raise RowError(f"the conversation has {places} place(s) for an image, but the row lists {len(listed)}.")
     rest = iter(listed)
-    return messages, [_locate(next(rest) if source is None else source, row) for source in sources]
+    return messages, [locate_image(next(rest) if source is None else source, row) for source in sources]
 
 
 def count_images(messages: list[Message]) -> int:
@@ -56,7 +58,7 @@ def open_image(source: str) -> "Picture":
     from PIL import Image, ImageOps
 
     embedded = source.startswith("data:")
-    name = f"the image {'in the row' if embedded else repr(source)}"
+    name = describe_image(source)
     too_large = RowError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down.")
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
@@ -65,15 +67,34 @@ def open_image(source: str) -> "Picture":
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
             ImageOps.exif_transpose(image, in_place=True)
+            if image.mode[0] in "IF":
+                return Image.fromarray(_in_8_bits(image, name)).convert("RGB")
             if not image.has_transparency_data:
                 return image.convert("RGB")
             # Transparent pixels are often black underneath, like the text that is drawn on them.
             return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    except (RowError, Image.DecompressionBombError):
+    except RowError:
+        raise
+    except Image.DecompressionBombError:
         raise too_large from None
     except Exception as error:  # pillow's decoders raise many kinds
         cause = getattr(error, "strerror", None) or type(error).__name__
         raise RowError(f"{name} cannot be read ({cause}).") from None
+
+
+def describe_image(source: str) -> str:
+    return f"the image {'in the row' if source.startswith('data:') else repr(source)}"
+
+
+def _in_8_bits(image: "Picture", name: str) -> np.ndarray:
+    """pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    values = np.asarray(image)
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        return ((values.astype(np.uint32) + 128) // 257).astype(np.uint8)
+    low, high = values.min(), values.max()
+    if not 0 <= low <= high <= 255:
+        raise RowError(f"{name} has 32-bit values from {low:g} to {high:g}. Save it with 8 or 16 bits.")
+    return (np.rint(values * 255) if image.mode == "F" and high <= 1 else values).astype(np.uint8)
 
 
 def _as_list(content: object) -> list[object]:
@@ -95,7 +116,8 @@ def _parts(given: object) -> list[Part]:
     return [{"type": "image", "source": None} if p == PLACEHOLDER else {"type": "text", "text": p} for p in pieces]
 
 
-def _locate(image: object, row: Row) -> str:
+def locate_image(image: object, row: Row) -> str:
+    """A path or a `data:` address."""
     if isinstance(image, dict):  # as `datasets` and OpenAI's messages write one
         image = image.get("bytes") or image.get("path") or image.get("url")
     if hasattr(image, "convert"):  # pillow's
