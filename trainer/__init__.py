@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from trainer.data import Example, Row, RowError
     from trainer.errors import UserError
     from trainer.forward import Batch
-    from trainer.loss import Loss
+    from trainer.hub.source import read_model_file
+    from trainer.loss import Loss, Rows
     from trainer.state import TrainerState
     from trainer.step.micro_batches import Step
     from trainer.tasks import build_trainer
@@ -24,11 +25,13 @@ __all__ = [
     "Recipe",
     "Row",
     "RowError",
+    "Rows",
     "Step",
     "TrainerState",
     "UserError",
     "build_trainer",
     "load_config",
+    "read_model_file",
     "setting",
 ]
 
@@ -41,11 +44,13 @@ _HOMES = {
     "Recipe": "trainer.config",
     "Row": "trainer.data",
     "RowError": "trainer.data",
+    "Rows": "trainer.loss",
     "Step": "trainer.step.micro_batches",
     "TrainerState": "trainer.state",
     "UserError": "trainer.errors",
     "build_trainer": "trainer.tasks",
     "load_config": "trainer.config",
+    "read_model_file": "trainer.hub.source",
     "setting": "trainer.config.setting",
 }
 

@@ -14,6 +14,7 @@ from trainer.base import BaseTrainer
 from trainer.data import Example
 from trainer.forward import Batch
 from trainer.rng import derive_seed, hash_seed, seed_all, seed_host, seeded
+from trainer.step.global_loss import GlobalLossModule
 
 Change = Callable[[BaseTrainer], None]
 
@@ -28,6 +29,8 @@ def redraw(number: int, trainer: BaseTrainer) -> None:
 
     trainer.collate = reseeded  # type: ignore[method-assign]
     seed_all(derive_seed("redraw", number))
+    if isinstance(module := trainer.train_module, GlobalLossModule):  # It seeds the generators for each micro-batch.
+        _surround(trainer, module, "represent", lambda seeds: seeded("redraw", number, *seeds, gpu=True))
 
 
 def redraw_in_callbacks(number: int, trainer: BaseTrainer) -> None:
@@ -38,24 +41,29 @@ def redraw_in_callbacks(number: int, trainer: BaseTrainer) -> None:
 
 def seed_by_micro_batch(trainer: BaseTrainer) -> None:
     """The loss draws the same numbers for a micro-batch on whichever rank it runs, as `collate` always does."""
-    _surround(trainer, "compute_loss", lambda seeds: seeded("micro-batch", *seeds, gpu=True))
+    _surround(trainer, trainer, "compute_loss", lambda seeds: seeded("micro-batch", *seeds, gpu=True))
 
 
 def draw_by_example(trainer: BaseTrainer) -> None:
     """An example gets the same numbers in whichever micro-batch it is, as far as `RowsByExample` can arrange it."""
-    for method in ("collate", "compute_loss"):
-        _surround(trainer, method, RowsByExample)
+    _surround(trainer, trainer, "collate", RowsByExample)
+    if isinstance(module := trainer.train_module, GlobalLossModule):  # Its `compute_loss` sees no micro-batch.
+        _surround(trainer, module, "represent", RowsByExample)
+    else:
+        _surround(trainer, trainer, "compute_loss", RowsByExample)
 
 
-def _surround(trainer: BaseTrainer, name: str, context: Callable[[list[int]], AbstractContextManager[object]]) -> None:
-    method = getattr(trainer, name)
+def _surround(
+    trainer: BaseTrainer, owner: object, name: str, context: Callable[[list[int]], AbstractContextManager[object]]
+) -> None:
+    method = getattr(owner, name)
 
     @functools.wraps(method)
     def surrounded(argument: object) -> object:
         with context([generator.initial_seed() for generator in trainer.example_generators()]):
             return method(argument)
 
-    setattr(trainer, name, surrounded)
+    setattr(owner, name, surrounded)
 
 
 class RowsByExample(TorchDispatchMode):

@@ -1,5 +1,6 @@
 """What the processes of a check do: take a few steps, or open an export."""
 
+import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from trainer.model.dropout import switch_off_dropout
 from trainer.rng import seed_all
 from trainer.state import TrainerState
 from trainer.step.determinism import NondeterministicOperation
+from trainer.step.global_loss import GlobalLossModule
 from trainer.step.micro_batches import to_device
 from trainer.step.sums import as_loss
 from trainer.tasks import build_trainer
@@ -98,8 +100,12 @@ def _score(trainer: BaseTrainer, micro_batch: MicroBatch, state: TrainerState) -
     trainer.state = state
     trainer.model.eval()
     seed_all(0)
-    with torch.no_grad(), trainer.example_rng.drawing_for(micro_batch.seeds, "loss"):
-        total = as_loss(trainer.compute_loss(to_device(micro_batch.batch, trainer.device))).total
+    with trainer.parallel_model.averaged():  # as in the export
+        with torch.no_grad(), trainer.example_rng.drawing_for(micro_batch.seeds, "loss"):
+            batch = to_device(copy.deepcopy(micro_batch.batch), trainer.device)  # The family may edit it.
+            if isinstance(trainer.train_module, GlobalLossModule):
+                batch = trainer.represent_examples(batch)
+            total = as_loss(trainer.compute_loss(batch)).total
+        weights = {name: fingerprint(parameter) for name, parameter in trainer.model.named_parameters()}
     loss = float(total) / max(1, micro_batch.targets)
-    weights = {name: fingerprint(parameter) for name, parameter in trainer.model.named_parameters()}
     return Score(micro_batch, state, loss, weights)

@@ -1,7 +1,8 @@
-"""The logits of a sequence classifier, along the fastest path that is right for it."""
+"""The logits of a classifier, or the states of a model without a head, along the fastest path that is right for it."""
 
 import inspect
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -51,6 +52,10 @@ class ClassifierForward:
             forget_lengths(self.model)
         return _call(self.model, self._path, inputs, layout)
 
+    def hidden_states(self, inputs: Batch, layout: Batch | None = None) -> Tensor:
+        """The last ones, of a model without a head. Those of the padding mean nothing."""
+        return self.logits(inputs, layout)
+
 
 def find_layout(inputs: Batch) -> Batch | None:
     """Where the real tokens are, if the mask hides only padding, on the right and up to the longest example."""
@@ -78,15 +83,18 @@ def _remove_padding(model: PreTrainedModel, ordinary: str) -> None:
 def _call(model: nn.Module, path: _Path, inputs: Batch, layout: Batch | None = None) -> Tensor:
     inputs, options = _arguments(model, inputs)
     if not path.packed or layout is None or inputs.keys() - TRIED_INPUTS:
-        output = model(**options | inputs)
-        return getattr(output, "logits", output)
+        return _result(model(**options | inputs))
     lengths, places = layout["lengths"], layout["places"]
     _check_mask(inputs["attention_mask"], layout["real"])
     padding = Padding(lengths, layout["offsets"], max(lengths), causal=path.causal, places=places)
     if places.device.type == "cpu":  # On a GPU, picking the tokens takes more launches than it saves work.
         padding = replace(padding, first_only=path.first_only)
     with packed_call(padding):
-        return model(**options | inputs).logits
+        return _result(model(**options | inputs))
+
+
+def _result(output: object) -> Tensor:
+    return cast(Tensor, getattr(output, "logits", getattr(output, "last_hidden_state", output)))
 
 
 def _arguments(model: nn.Module, inputs: Batch) -> tuple[Batch, dict[str, bool]]:
@@ -142,12 +150,12 @@ class _ClassifierProbe(Probe):
             mask = pad_sequence([torch.ones_like(row) for row in rows], True)
             return {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids % types * mask}
 
-        self.alone = torch.cat([_call(self.tiny_model, _Path(), padded([row])) for row in rows])
+        self.alone = torch.cat([self._run(_Path(), padded([row])) for row in rows])
         self.inputs = padded(rows)
         self.layout = find_layout(self.inputs)
 
     def judge(self) -> _Path:
-        if not agree(_call(self.tiny_model, _Path(), self.inputs, self.layout), self.alone):
+        if not agree(self._run(_Path(), self.inputs, self.layout), self.alone):
             return _Path(one_at_a_time=True, reason=PADDING_MATTERS)
         if _has_own_code(self.model):
             return _Path(reason="it has a forward pass of your own")
@@ -168,4 +176,9 @@ class _ClassifierProbe(Probe):
         return path
 
     def _works(self, path: _Path) -> bool:
-        return not self.difference(lambda: _call(self.tiny_model, path, self.inputs, self.layout), self.alone)
+        return not self.difference(lambda: self._run(path, self.inputs, self.layout), self.alone)
+
+    def _run(self, path: _Path, inputs: Batch, layout: Batch | None = None) -> Tensor:
+        """A row for each example or, if the model gives one for each token, for each real token."""
+        result = _call(self.tiny_model, path, inputs, layout)
+        return result[inputs["attention_mask"].bool()] if result.ndim == 3 else result

@@ -62,6 +62,16 @@ def recipe_source(args: Recipe, key: str = "model.name_or_path") -> Source:
     return source
 
 
+def read_model_file(args: Recipe, filename: str) -> bytes | None:
+    """A file of `model.name_or_path`, in its folder or at the run's commit on the hub. None if it has no such file."""
+    if not args.model.name_or_path:
+        return None
+    source = recipe_source(args)
+    with opening(args, "model.name_or_path", source.named.name):
+        path = source.named.find(filename) or source.base.find(filename)
+    return path.read_bytes() if path else None
+
+
 def files_to_carry(args: Recipe, source: Source, has_processor: bool) -> dict[str, bytes]:
     """The source's files that an export does not write anew, and that the recipe has not made stale."""
     model, patterns = args.model, list(LICENSE_FILES)
