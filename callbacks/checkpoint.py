@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Checkpointer(Callback):
-    """Resume from the newest sound checkpoint; save by steps, by minutes and at the last step."""
+    """Resume from the newest sound checkpoint; save by steps, minutes or epochs, and at the last step."""
 
     def on_init_end(self, state: TrainerState, **kwargs: object) -> None:
         self.trainer.resume_from = self.trainer.checkpoint_manager.find_latest()
@@ -26,7 +26,8 @@ class Checkpointer(Callback):
         by_steps = config.save_steps and state.global_step % config.save_steps == 0
         # One clock decides, or each rank would ask at a step of its own.
         by_time = self.trainer.rank == 0 and 0 < config.save_minutes * 60 <= time.monotonic() - self.saved_at
-        if by_steps or by_time or state.global_step == state.max_steps:
+        by_epoch = config.each_epoch and self.trainer.step.ends_epoch
+        if by_steps or by_time or by_epoch or state.global_step == state.max_steps:
             self.trainer.request_save()
             self.saved_at = time.monotonic()
 

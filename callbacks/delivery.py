@@ -21,7 +21,7 @@ Outcome = Literal["finished", "stopped", "failed"]
 
 class Destination(Protocol):
     def open(self) -> int:
-        """Go on with the tracker's run, or make one. Returns the last step that it has."""
+        """Go on with the tracker's run, or make one. Returns the last step that it has, or -1."""
 
     def send(self, records: list[Metrics]) -> None: ...
 

@@ -42,8 +42,8 @@ class MetricsFile(ResultWriter):
         folder, state = self.trainer.run_folder, self.trainer.state
         # Records from before `checkpoint.load_path` are another run's.
         starts = [each["step"] for each in folder.history() if each["event"] in ("start", "resume")]
-        began = min(starts) if self.trainer.args.checkpoint.load_path and starts else 0
-        last = self.trainer.world.run_on_rank0(lambda: max((each["step"] for each in folder.records()), default=0))
+        began = min(starts) if self.trainer.args.checkpoint.load_path and starts else -1
+        last = self.trainer.world.run_on_rank0(lambda: max((each["step"] for each in folder.records()), default=-1))
         lost = [record for record in state.log_history if record["step"] > max(began, last)]
         if lost:
             folder.rewind(NAME, last)  # The cut may have torn a line.

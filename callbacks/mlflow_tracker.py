@@ -59,7 +59,7 @@ class MlflowTracker(RemoteTracker):
         tags = [RunTag(_allowed(key), value) for key, value in (changed | config.tags).items()]
         self.client.log_batch(run.info.run_id, params=params, tags=tags, synchronous=True)
         # Asked last, since a server that has just come back may still be storing what an earlier process sent.
-        return int(self.client.get_run(run.info.run_id).data.metrics.get("step", 0))
+        return int(self.client.get_run(run.info.run_id).data.metrics.get("step", -1))
 
     def send(self, records: list[Metrics]) -> None:
         from mlflow.entities import Metric

@@ -57,7 +57,7 @@ class MoeMonitor(Callback):
             self.load += counts
 
     def record_metrics(self) -> Metrics:
-        if self.load is None:
+        if self.load is None or not self.trainer.state.global_step:
             return {}
         load = self.load.cpu().double()
         self.load.zero_()

@@ -74,6 +74,8 @@ class Telemetry(Callback):
             self.epoch_time = 0.0 if step.ends_epoch else self.epoch_time
 
     def record_metrics(self) -> Metrics:
+        if not self.trainer.state.global_step:
+            return {}
         trainer, window, self.window = self.trainer, self.window, defaultdict(float)
         own = {name: window[name] / max(1, window["steps"]) for name in ("step_time", "data_wait", "own_time")}
         own["micro_batch_time"] = window["in_passes"] / max(1, window["passes"])

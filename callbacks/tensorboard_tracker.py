@@ -21,14 +21,14 @@ class TensorBoardTracker(Tracker):
     """
 
     section = "tensorboard"
-    written = 0
+    written = -1
     """The last step in the files. A checkpoint holds it, since TensorBoard may have been off or failing."""
 
     def open(self) -> int:
         from torch.utils.tensorboard import SummaryWriter
 
         folder = self.trainer.run_folder.path / "tensorboard"
-        held = self.written if any(folder.glob("*tfevents*")) else 0
+        held = self.written if any(folder.glob("*tfevents*")) else -1
         self.writer = SummaryWriter(str(folder), purge_step=held + 1)
         # Indented, so that TensorBoard does not read the user's text as Markdown.
         self.writer.add_text("recipe", textwrap.indent(json.dumps(self.recipe(), indent=1), "    "), held + 1)

@@ -37,7 +37,7 @@ class Tracker(ResultWriter):
     training = False
 
     def open(self) -> int:
-        """Go on with `self.run_id`, or else make a run and `remember` it. Returns the last step that it has."""
+        """Go on with `self.run_id`, or else make a run and `remember` it. Returns the last step that it has, or -1."""
         raise NotImplementedError
 
     def send(self, records: list[Metrics]) -> None:

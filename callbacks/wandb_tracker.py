@@ -37,7 +37,7 @@ class WandbTracker(RemoteTracker):
         limit = {"finish_timeout": self.end_seconds - FINISH_MARGIN, "finish_timeout_raises": True}
         settings = {name: value for name, value in limit.items() if name in wandb.Settings.model_fields}
         files = list(folder.glob(f"wandb/offline-run-*/run-{self.run_id}.wandb"))
-        held_offline = max(map(_last_step, files), default=0)
+        held_offline = max(map(_last_step, files), default=-1)
         self.run: Any = wandb.init(
             id=self.run_id,
             resume="allow",
@@ -68,7 +68,8 @@ def _last_step(path: Path) -> int:
     """Offline there is no server to ask. Nor can we go by what was sent: a kill loses what W&B had buffered."""
     from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
-    return max((Record.FromString(data).history.step.num for data in _records(path)), default=0)
+    records = map(Record.FromString, _records(path))
+    return max((record.history.step.num for record in records if record.HasField("history")), default=-1)
 
 
 def _records(path: Path) -> Iterator[bytes]:

@@ -27,12 +27,17 @@ class TrainerState:
     tracker_ids: dict[str, str] = field(default_factory=dict)
     """The run's id in each experiment tracker."""
     evaluation_deferred: bool = False
-    """SIGTERM came before this step's evaluation and record were done, so a resume begins with them."""
+    """The loop begins with this step's evaluation and record: SIGTERM came before they were done, or it is step 0."""
+
+    @property
+    def is_unrecorded(self) -> bool:
+        """Whether the run has neither taken a step nor made the record of step 0."""
+        return not self.global_step and not self.log_history
 
     @property
     def settled_step(self) -> int:
-        """The last step whose evaluation and record are done."""
-        return self.global_step - self.evaluation_deferred
+        """The last step whose evaluation and record are done. -1 while not even step 0 has a record."""
+        return -1 if self.is_unrecorded else self.global_step - self.evaluation_deferred
 
     def count_step(self, tokens: int, ends_epoch: bool) -> None:
         self.global_step += 1

@@ -46,6 +46,8 @@ def stored_recipe(folder: Path, target: str | None, overrides: Sequence[str] = (
     args.tensorboard.enabled = args.wandb.enabled = args.mlflow.enabled = False
     names = [Path(path).absolute().name for path in args.checkpoint.extra_files]
     args.checkpoint.extra_files = [str(folder / name) for name in names if (folder / name).exists()]
+    if any(re.match(r"\W*data\.eval[=.]", override) for override in overrides):
+        args.data.eval_fraction = 0.0  # The set that is named takes the place of the run's own split.
     return load_config(escape(to_dict(args)), overrides) if overrides else args
 
 

@@ -61,13 +61,20 @@ class DataConfig:
     )
     cache_dir: str | None = setting(None, "The token cache. Default: $SUREFOOT_CACHE, else ~/.cache/surefoot.")
     cache_workers: int | None = setting(None, "Processes that build the cache. Default: one a core, up to 32.", least=1)
+    eval_fraction: float = setting(0.0, "Hold out this share of `train`'s rows, in place of `eval`.", least=0, most=1)
+    drop_last: bool = setting(False, "Leave out an epoch's last training step if it is short.")
 
     def chat_settings(self) -> dict[str, Any]:
         """The keyword arguments of `encode_text`."""
         return {"template_kwargs": self.chat_template_kwargs, "split_turns": self.split_turns}
 
     def named_eval_sets(self) -> dict[str, DataSource]:
-        """Each held-out set's spec by name. A single set has the name ""."""
+        """Each held-out set's spec by name. A single set has the name "".
+
+        With `eval_fraction` that is all of `train`, of which the loader takes the held-out rows.
+        """
+        if self.eval_fraction:
+            return {"": self.train}
         if not self.eval:
             return {}
         if isinstance(self.eval, dict) and "path" not in self.eval:
@@ -77,15 +84,32 @@ class DataConfig:
     def check(self, recipe: "Recipe") -> None:
         if self.streaming and recipe.train.max_steps is None:
             raise recipe.error("data.streaming", "reads the data in one endless epoch, so set train.max_steps.")
+        for section in ("eval", "checkpoint"):
+            if self.streaming and getattr(recipe, section).each_epoch:
+                instead = "eval.eval_steps" if section == "eval" else "checkpoint.save_steps"
+                problem = f"is true, but data.streaming reads one endless epoch. Set {instead} instead."
+                raise recipe.error(f"{section}.each_epoch", problem)
+        if self.eval_fraction and (problem := self._why_no_split()):
+            raise recipe.error("data.eval_fraction", problem)
         if problem := template_kwargs_problem(self.chat_template_kwargs):
             raise recipe.error("data.chat_template_kwargs", problem)
-        specs = {f"data.eval.{name}".rstrip("."): spec for name, spec in self.named_eval_sets().items()}
+        sets = {} if self.eval_fraction else self.named_eval_sets()
+        specs = {f"data.eval.{name}".rstrip("."): spec for name, spec in sets.items()}
         if self.train is not None:
             specs["data.train"] = self.train
         for key, spec in specs.items():
             for source in spec if spec and isinstance(spec, list) else [spec]:
                 if problem := _source_problem(source):
                     raise recipe.error(key, problem)
+
+    def _why_no_split(self) -> str | None:
+        if self.eval:
+            return "and data.eval both give the held-out data. Set data.eval_fraction=0 or data.eval=null."
+        if self.streaming:
+            return "needs to count the rows, which data.streaming does not. Name held-out files in data.eval instead."
+        if self.eval_fraction == 1:
+            return "is 1, which leaves nothing to train on. It is a share of the rows, such as 0.05."
+        return None
 
 
 def template_kwargs_problem(kwargs: Mapping[str, object]) -> str | None:

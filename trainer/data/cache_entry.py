@@ -47,6 +47,7 @@ def write_entry(folder: Path, source: Source, encoding: Encoding, config: DataCo
     ):
         for encoded in results:
             encoded.index["end"] += examples.tell()
+            encoded.index["row"] += tally.rows
             examples.write(encoded.data)
             index.write(entries := encoded.index.tobytes())
             index_checksum = zlib.crc32(entries, index_checksum)
@@ -113,13 +114,13 @@ class _Encoder:
         encoding = replace(self.encoding, encode=self._encode)
         # Two passes, because the tokenizer and numpy each push the other out of the processor's caches.
         rows = [encoding.examples(self.files[n], record, tally, self.skip_bad_rows) for n, record in chunk]
-        for (number, record), examples in zip(chunk, rows, strict=True):
+        for row, ((number, record), examples) in enumerate(zip(chunk, rows, strict=True)):
             for example in examples:
                 stored = to_bytes(example)
                 data += stored
                 digests += digest_example(example, self.files[number].folder)
                 about = (record.line + example.lines_down, number, int(example.length), bool(example.truncated))
-                index.append((len(data), checksum(stored, *about), *about))
+                index.append((len(data), checksum(stored, *about), *about, row))
         last_tokens = {int(span[-1]) for examples in rows for example in examples for span in learnt_spans(example)}
         return _Encoded(data, np.array(index, INDEX), bytes(digests), tally, last_tokens, self.place_was_read)
 

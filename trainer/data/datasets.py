@@ -31,29 +31,53 @@ class MapDataset(Protocol):
     def __getitem__(self, number: int, /) -> object: ...
 
 
+class Subset:
+    """The items of `whole` that have these `numbers`."""
+
+    whole: MapDataset
+    numbers: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+
 Dataset = MapDataset | Stream
 
 
 def open_dataset(args: Recipe, spec: DataSource, encoding: Encoding, *, train: bool) -> "IndexedDataset | Stream":
     """The examples of `data.train` or of one held-out set. Only training data is ever streamed."""
-    sources = find_sources(args, spec, train=train)
+    is_held_out_side = bool(args.data.eval_fraction) and not train
+    sources = find_sources(args, spec, train=train or is_held_out_side)  # of a hub data set, the same split
     if train:
         _warn_of_held_out_files(sources)
     if train and args.data.streaming:
         return Stream(args, sources, encoding)
     stores = [CachedSource(args, source, encoding) for source in sources]
     for source, store in zip(sources, stores, strict=True):
-        store.tally.report(source.name, encoding.max_seq_len)
+        if not is_held_out_side:  # The training side has told of the same rows.
+            store.tally.report(source.name, encoding.max_seq_len)
     return IndexedDataset(stores, [source.weight for source in sources if source.weight] or None)
 
 
 def check_same_data(datasets: list[object], gather: Callable[[list[str]], list[list[str]]]) -> None:
     """Each rank takes its part of one order, so a node with another copy of a file would drop and repeat examples."""
+    _check_same_whole(datasets)
     found = gather([dataset.fingerprint for dataset in datasets if isinstance(dataset, (IndexedDataset, Stream))])
     if odd := next((rank for rank, theirs in enumerate(found) if theirs != found[0]), None):
         raise UserError(
             f"data.train or data.eval gives rank {odd} other examples than rank 0. "
             "Give every node the same files, and start again when nothing writes to them."
+        )
+
+
+def _check_same_whole(datasets: list[object]) -> None:
+    """The sides of `data.eval_fraction` are chosen by number, so they must be chosen from the same items."""
+    sizes = [len(dataset.whole) for dataset in datasets if isinstance(dataset, Subset)]
+    if other := next((size for size in sizes if size != sizes[0]), None):
+        raise UserError(
+            f"data.eval_fraction splits one data set, but `build_dataset` gave {sizes[0]:,} items with train=True and "
+            f"{other:,} with train=False. Return the same items in the same order both times, or remove "
+            "data.eval_fraction."
         )
 
 

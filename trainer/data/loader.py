@@ -21,7 +21,8 @@ from trainer.config.schema import Recipe
 from trainer.data.datasets import Dataset
 from trainer.data.encoding import Tally
 from trainer.data.example import Batch, Example
-from trainer.data.local_sequences import Cut, Position
+from trainer.data.held_out import take_side
+from trainer.data.local_sequences import Cut, Gather, Position
 from trainer.data.steps import IndexedSteps
 from trainer.data.streaming import Stream, StreamedSteps
 from trainer.data.workers import serve_parent, signals_held
@@ -97,10 +98,16 @@ class StepLoader(StatefulDataLoader):
         train: bool,
         num_workers: int | None = None,
         cut: Cut | None = None,
+        gather: Gather | None = None,
     ) -> None:
-        """With a `cut`, micro-batches are made before ranks come into it, and `prepare` must leave them as they are."""
+        """With a `cut`, micro-batches are made before ranks come into it, and `prepare` must leave them as they are.
+
+        An iterable data set on several ranks needs `gather`.
+        """
         if args.train.exact and cut is None:
             raise args.error("train.exact", "needs the loader of `BaseTrainer.build_dataloader`.")
+        if args.data.eval_fraction and not isinstance(dataset, Stream):
+            dataset = take_side(dataset, args, train)
         self.examples = dataset
         self.train = train
         self.max_seq_len = max_seq_len

@@ -12,6 +12,9 @@ Position = dict[str, Any]
 Cut = Callable[[list[list[Example]]], list[list[Example]]]
 """For `train.exact`: a step's micro-batches, from all its sequences. Only the examples' lengths may be read."""
 
+Gather = Callable[[Any], list[Any]]
+"""Gives every rank's value on every rank, tensor- and context-parallel ones included."""
+
 
 class LocalSequences(NamedTuple):
     sequences: list[list[Example]]

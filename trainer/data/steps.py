@@ -1,6 +1,7 @@
 """Steps over a data set that is read by number. The position is an epoch and a count of sequences."""
 
 import hashlib
+import logging
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import chain, pairwise
@@ -20,7 +21,16 @@ from trainer.errors import UserError
 from trainer.progress import note_progress
 from trainer.rng import hash_seed, seeded
 
+logger = logging.getLogger("surefoot")
 SAMPLE_ITEMS = 16
+
+
+def no_full_step(args: Recipe, sequences: int, epoch: int) -> UserError:
+    return args.error(
+        "data.drop_last",
+        f"leaves epoch {epoch + 1} no step, since its {sequences:,} sequences do not fill a batch of "
+        f"{args.train.global_batch_size:,}. Set it to false, or lower train.global_batch_size.",
+    )
 
 
 class IndexedSteps:
@@ -31,6 +41,7 @@ class IndexedSteps:
         self.dataset, self.max_seq_len, self.rank, self.ranks = dataset, max_seq_len, rank, ranks
         self.batch_size, self.seed = args.train.global_batch_size, args.train.seed
         self.shuffle, self.packing = train and args.data.shuffle, train and args.data.packing
+        self.drop_last = train and args.data.drop_last
         self.is_ours = isinstance(dataset, IndexedDataset)
         self.sizes = dataset.sizes if isinstance(dataset, IndexedDataset) else [len(dataset)]
         self.weights = dataset.weights if isinstance(dataset, IndexedDataset) and train else None
@@ -43,6 +54,17 @@ class IndexedSteps:
         self.fingerprint = hashlib.sha256(identity + lengths).hexdigest()
         self.counts: dict[int, int] = {}
         self.planned: tuple[int, np.ndarray, np.ndarray] | None = None
+        if self.drop_last:
+            self._tell_dropped()
+
+    def _tell_dropped(self) -> None:
+        total, kept = self._count_all(0), self.count_sequences(0)
+        unit = "packed sequences" if self.packing else "examples"
+        later = "Later epochs leave out others." if self.shuffle else "Without data.shuffle, later epochs do too."
+        later = f" {later}" if kept < total and not self.weights else ""
+        logger.info(
+            f"data.drop_last leaves out the last {total - kept:,} of the first epoch's {total:,} {unit}.{later}"
+        )
 
     def _sample(self, train: bool) -> str:
         """Stands in for the content of a user's data set: whole numbers, which no other machine rounds otherwise."""
@@ -60,6 +82,11 @@ class IndexedSteps:
 
     def plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The epoch's examples in order, and the bounds of each sequence among them."""
+        order, bounds = self._plan_all(epoch)
+        bounds = bounds[: self._kept(len(bounds) - 1, epoch) + 1]
+        return order[: bounds[-1]], bounds
+
+    def _plan_all(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         if self.planned is None or self.planned[0] != epoch:
             order = epoch_order(self.sizes, self.weights, self.seed if self.shuffle else None, epoch)
             bounds = np.arange(len(order) + 1)
@@ -70,13 +97,24 @@ class IndexedSteps:
         return self.planned[1:]
 
     def count_sequences(self, epoch: int) -> int:
+        return self._kept(self._count_all(epoch), epoch)
+
+    def _kept(self, sequences: int, epoch: int) -> int:
+        """How many of an epoch's sequences `data.drop_last` keeps."""
+        if not self.drop_last:
+            return sequences
+        if sequences < self.batch_size:
+            raise no_full_step(self.args, sequences, epoch)
+        return sequences - sequences % self.batch_size
+
+    def _count_all(self, epoch: int) -> int:
         if not self.packing:
             shares = [Fraction(len(self.dataset))] if self.weights is None else source_shares(self.sizes, self.weights)
             return sum(drawn_before(share, epoch + 1) - drawn_before(share, epoch) for share in shares)
         if self.weights is None and not self.shuffle:
             epoch = 0  # every epoch is as long
         if epoch not in self.counts:
-            self.counts[epoch] = len(self.plan(epoch)[1]) - 1
+            self.counts[epoch] = len(self._plan_all(epoch)[1]) - 1
         return self.counts[epoch]
 
     def count_steps(self, epochs: int) -> int:
@@ -94,16 +132,16 @@ class IndexedSteps:
                 f"For about as many, set train.max_steps={steps} instead.",
             )
         counts = self._count_each(period, examples)
-        steps_of = [-(-count // self.batch_size) for count in counts]
+        steps_of = [-(-self._kept(count, epoch) // self.batch_size) for epoch, count in enumerate(counts)]
         laps, rest = divmod(epochs, period or 1)
         return laps * sum(steps_of) + sum(steps_of[:rest])
 
     def _count_each(self, epochs: int, examples: int) -> list[int]:
         if epochs == 1:  # its plan is needed next anyway
-            return [self.count_sequences(0)]
+            return [self._count_all(0)]
         key = hash_json([self.fingerprint, self.sizes, self.weights, self.seed, self.shuffle, self.max_seq_len])
         processes = self.args.data.cache_workers or count_cores()
-        counts = count_each(self.count_sequences, epochs, examples, processes, cache_folder(self.args) / f"{key}.steps")
+        counts = count_each(self._count_all, epochs, examples, processes, cache_folder(self.args) / f"{key}.steps")
         self.counts.update(enumerate(counts))
         return counts
 
@@ -158,10 +196,11 @@ class IndexedSteps:
         return own, read(min(examples, key=lambda example: example.length))
 
     def _lengths_at(self, start: int, stop: int, epoch: int) -> np.ndarray:
-        return np.ones(stop - start, int) if self.lengths is None else self.lengths[self.plan(epoch)[0][start:stop]]
+        order = self._plan_all(epoch)[0]
+        return np.ones(stop - start, int) if self.lengths is None else self.lengths[order[start:stop]]
 
     def _load(self, place: int, epoch: int) -> Example:
-        number = int(self.plan(epoch)[0][place])
+        number = int(self._plan_all(epoch)[0][place])
         example = self.example(number, epoch)
         repeat = place if self.weights else 0  # A mixture may draw an example twice in an epoch.
         example.seed = hash_seed(self.seed, "train" if self.train else "eval", epoch, number, repeat)

@@ -17,7 +17,15 @@ from trainer.data.sealed import read_sealed
 from trainer.progress import note_progress
 
 INDEX = np.dtype(
-    [("end", "<i8"), ("checksum", "<u4"), ("line", "<i8"), ("file", "<i4"), ("length", "<i4"), ("truncated", "?")]
+    [
+        ("end", "<i8"),
+        ("checksum", "<u4"),
+        ("line", "<i8"),
+        ("file", "<i4"),
+        ("length", "<i4"),
+        ("truncated", "?"),
+        ("row", "<i8"),
+    ]
 )
 INDEX_BLOCK = INDEX.itemsize << 16
 
@@ -76,7 +84,8 @@ class Store:
         self._size: int = summary["bytes"]
         if (size := os.fstat(self._examples).st_size) != self._size:
             raise ValueError(f"examples has {size:,} bytes instead of {self._size:,}")
-        self.lengths = self._read_lengths(summary["index_checksum"])
+        self._index_checksum: int = summary["index_checksum"]
+        self.lengths = self._read_column("length")
 
     def __reduce__(self) -> tuple[type, tuple[Path, list[str]]]:
         return Store, (self.folder, self.file_names)  # a copy needs file descriptors of its own
@@ -84,12 +93,17 @@ class Store:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    @property
+    def rows(self) -> np.ndarray:
+        """For each example, the number of its row among all the source's, from 0."""
+        return self._read_column("row")
+
     def __getitem__(self, number: int) -> Example:
         count = 2 if number else 1  # the entry before says where this example starts
         raw = os.pread(self._index, count * INDEX.itemsize, (number + 1 - count) * INDEX.itemsize)
         entries = np.frombuffer(raw, INDEX, count).tolist()
         start = entries[0][0] if number else 0
-        end, expected, line, file, length, truncated = entries[-1]
+        end, expected, line, file, length, truncated, _ = entries[-1]
         data = os.pread(self._examples, end - start, start) if 0 <= start < end <= self._size else b""
         if not data or checksum(data, line, file, length, truncated) != expected:
             raise ValueError(f"example {number + 1:,} does not match its checksum")
@@ -100,15 +114,15 @@ class Store:
         weakref.finalize(self, os.close, descriptor).atexit = False
         return descriptor
 
-    def _read_lengths(self, expected: int) -> np.ndarray:
+    def _read_column(self, name: str) -> np.ndarray:
         """The lengths decide the order of the whole run, so the index is checked before any of it is used."""
-        blocks, found = [], 0
-        with open(self._index, "rb", closefd=False) as stream:
-            while block := stream.read(INDEX_BLOCK):
-                found = zlib.crc32(block, found)
-                blocks.append(np.frombuffer(block, INDEX, len(block) // INDEX.itemsize)["length"].copy())
-                note_progress()
-        if found != expected or not blocks:
+        blocks: list[np.ndarray] = []
+        found = 0
+        while block := os.pread(self._index, INDEX_BLOCK, len(blocks) * INDEX_BLOCK):
+            found = zlib.crc32(block, found)
+            blocks.append(np.frombuffer(block, INDEX, len(block) // INDEX.itemsize)[name].copy())
+            note_progress()
+        if found != self._index_checksum or not blocks:
             raise ValueError("index does not match its checksum")
         return np.concatenate(blocks)
 

@@ -34,6 +34,8 @@ STEP_SETTINGS = (
     "train.exact",
     "debug.deterministic",
     "eval.eval_steps",  # A callback may act on an evaluation or a record.
+    "eval.at_start",
+    "eval.each_epoch",
     "logging.log_steps",
     *MEMORY_SETTINGS,
 )

@@ -78,7 +78,10 @@ class Run:
     def save_if_due(self, replace: bool = False) -> None:
         """At a step's end. With `replace`, the step has a checkpoint from before its evaluation."""
         ending = self.reason_to_end() is not None
-        if self.requests.take("save") or ending or replace:
+        if not self.state.global_step:  # After `eval.at_start`. A new start is as good as a checkpoint from here.
+            if ending and self.requests.ending() != "terminate":
+                self.saves.save(background=False)
+        elif self.requests.take("save") or ending or replace:
             self.saves.save(background=self.args.checkpoint.save_async and not ending and not replace)
         elif self.state.global_step == self.first_step:
             self.checkpoints.states["callbacks"].state_dict()  # What cannot be saved should fail now, not in hours.

@@ -68,7 +68,8 @@ class Results:
             self.point_latest(earlier[-1])
         else:
             atomic.unpoint(self.latest)
-        if any(record["step"] > step for record in self.folder.records()):
+        last_kept = -1 if self.provenance.state.is_unrecorded else step
+        if any(record["step"] > last_kept for record in self.folder.records()):
             kept.append(atomic.quarantine_copy(self.folder.path / METRICS, "superseded"))
             if (self.folder.path / step_log).is_file():
                 kept.append(atomic.quarantine_copy(self.folder.path / step_log, "superseded"))
