@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 SOURCE_KEYS = ("path", "weight", "columns", "format", "encoding", "dtype", "subset", "split")
 SOURCE_CHOICES = {
-    "format": ("json", "csv", "tsv", "text", "parquet", "arrow", "npy", "bin"),
+    "format": ("json", "csv", "tsv", "text", "parquet", "arrow", "npy", "bin", "images"),
     "dtype": ("uint8", "uint16", "uint32", "int32", "int64"),
 }
 # Arguments of transformers' `apply_chat_template` that decide what it returns, and are not the template's variables.
@@ -57,7 +57,7 @@ class DataConfig:
     lanes: int = setting(8, "When streaming: the number of independent readers.", least=1)
     window: int = setting(1024, "When streaming: examples that a lane shuffles and packs together.", least=1)
     num_workers: int = setting(
-        0, "Loader processes for each rank. If it is not set, `vision_language` takes up to 4 on a GPU.", least=0
+        0, "Loader processes for each rank. If it is not set, the image families take up to 4 on a GPU.", least=0
     )
     cache_dir: str | None = setting(None, "The token cache. Default: $SUREFOOT_CACHE, else ~/.cache/surefoot.")
     cache_workers: int | None = setting(None, "Processes that build the cache. Default: one a core, up to 32.", least=1)

@@ -164,7 +164,8 @@ class CachedSource:
 
 def _describe(file: File) -> list[object]:
     """How the bytes are read. Slices of a hub data set's split share their files, so there the name counts."""
-    return [file.hub and file.name, file.format or format_of(file.name), file.columns, file.encoding, file.dtype]
+    reading = [file.format or format_of(file.name), file.columns, file.encoding, file.dtype]
+    return [file.hub and file.name, *reading, file.listing()]
 
 
 def _discard(entry: Path) -> None:

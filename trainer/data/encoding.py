@@ -114,10 +114,9 @@ class Tally:
             self.count_note(note, rows, other.first_noted[note])
 
     def report(self, name: str, max_seq_len: int) -> None:
-        logger.info(
-            f"{name}: {self.examples:,} examples, {self.tokens:,} tokens, "
-            f"{self.truncated + self.cut_to_nothing:,} truncated, {self.skipped:,} bad rows skipped"
-        )
+        tokens = f"{self.tokens:,} tokens, {self.truncated + self.cut_to_nothing:,} truncated, "
+        has_tokens = self.tokens != self.examples or self.truncated or self.cut_to_nothing  # An image's length is 1.
+        logger.info(f"{name}: {self.examples:,} examples, {tokens * bool(has_tokens)}{self.skipped:,} bad rows skipped")
         for warning in self.warnings:
             warn_once(warning)
         self.report_notes(name)

@@ -29,6 +29,8 @@ class Example:
     """Of its random numbers: a function of the run's seed, the epoch and the example, filled in by the loader."""
     place: int = 0
     """Orders the examples of an epoch as the data gives them. The loader fills it in."""
+    is_training: bool = False
+    """Whether it was loaded to be trained on, and not to be evaluated, so that `transform` may augment it."""
 
     def __post_init__(self) -> None:
         self.fields = {name: _as_field(value) for name, value in self.fields.items()}

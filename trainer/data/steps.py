@@ -205,4 +205,5 @@ class IndexedSteps:
         repeat = place if self.weights else 0  # A mixture may draw an example twice in an epoch.
         example.seed = hash_seed(self.seed, "train" if self.train else "eval", epoch, number, repeat)
         example.place = place
+        example.is_training = self.train
         return example

@@ -211,6 +211,8 @@ class StreamedSteps:
         """By its place in the stream, so that an example has other numbers on each lap."""
         first_place = slot * self.stream.data.window  # No sequence has more examples than a window.
         return [
-            replace(each, seed=hash_seed(self.stream.seed, "stream", slot, at), place=first_place + at)
+            replace(
+                each, seed=hash_seed(self.stream.seed, "stream", slot, at), place=first_place + at, is_training=True
+            )
             for at, each in enumerate(sequence)
         ]
