@@ -24,7 +24,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard import _fsdp_init, _fsdp_param
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from tests import simulated_kernels
+from tests import simulated_autocast, simulated_kernels
 from trainer import device
 from trainer.cli.main import main
 from trainer.forward import kernel
@@ -120,6 +120,16 @@ def _move_states(parameters, buffers, device):
     for tensor in (*parameters, *buffers):
         if _is_host(tensor) and not tensor.is_meta:
             replace(tensor, tensor.detach().to(device))
+
+
+def _move_module(module, to, *args, **kwargs):
+    """For the same reason `Module.to` would make new parameters, and so untie those that are tied."""
+    swapped = torch.__future__.get_swap_module_params_on_conversion()
+    torch.__future__.set_swap_module_params_on_conversion(swapped or any(map(_is_host, module.parameters())))
+    try:
+        return to(module, *args, **kwargs)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(swapped)
 
 
 def launch(name, function, *args, seeded=False, **kwargs):
@@ -348,9 +358,11 @@ def install(compiles=False):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of the kernels that are replaced
         _register_kernels()
+        _libraries.extend(simulated_autocast.register(NAME))
     # The memory of a simulated tensor cannot be resized, so FSDP's gathered weights keep theirs.
     _fsdp_param.alloc_storage = _fsdp_param.free_storage = lambda tensor: None
     _fsdp_init._move_states_to_device = _move_states
+    torch.nn.Module.to = functools.partialmethod(_move_module, torch.nn.Module.to)
     torch.UntypedStorage.to = _move_storage
     torch.UntypedStorage.clone = lambda storage: _move_storage(storage, device=storage.device)
     torch.Tensor.is_pinned = is_pinned

@@ -13,14 +13,18 @@ from trainer.config.schema import ModelConfig, Recipe
 from trainer.data.tokenizer import Tokenizer
 from trainer.forward import CausalForward
 from trainer.forward.classifier import ClassifierForward
+from trainer.model.autocast import Autocast
 from trainer.model.average import WeightAverage
+from trainer.model.batch_norm import SingleValueGuard
+from trainer.model.compute_copies import ComputeCopies
 from trainer.model.dropout import in_eval_mode
 from trainer.model.lora import Lora
 from trainer.model.parallelize import parallelize
-from trainer.model.precision import ComputeCopies
+from trainer.model.precision import Precision, plan_precision
 from trainer.model.text_only import unreached_by_text, without
 from trainer.model.trainable import choose_trainable
 from trainer.model.weights import InitialWeights
+from trainer.parallel.buffers import buffer_places, keeping_buffers
 from trainer.parallel.dims import ParallelDims
 from trainer.parallel.gathering import GradSync, KeepUnsharded
 
@@ -60,9 +64,12 @@ class ParallelModel:
         self.lora: Lora | None = None
         self.dtype = torch.float32
         """The type that it computes in."""
-        self.compute_copies = ComputeCopies(module, None)
+        self.precision = Precision()
+        self.compute_copies = ComputeCopies(module, self.dtype)
+        self._autocast: Autocast | None = None
         self.grad_syncs: Sequence[GradSync] = []
         self.average = WeightAverage(module, args.ema)
+        self.single_values = SingleValueGuard()
         self._is_averaged = False
         self._fsdp_modules: list[FSDPModule] = []
 
@@ -83,13 +90,19 @@ class ParallelModel:
         if not self.trained:
             args = replace(args, train=replace(args.train, activation_checkpointing=False))
         self.dtype = dtype
-        self.grad_syncs = parallelize(self.weights, self.blocks, args, self.dims, dtype)
+        self.precision = plan_precision(module, dtype)
+        if self.trained:
+            self.single_values.attach(module)
+        self.grad_syncs = parallelize(self.weights, self.blocks, args, self.dims, self.precision)
         if isinstance(module, FSDPModule):
             self._fsdp_modules = [each for each in self.module.modules() if isinstance(each, FSDPModule)]
             if not self.trained:  # Its head may be called again in the trained model's backward pass.
                 module.set_reshard_after_forward(False, recurse=False)
         else:
-            self.compute_copies = ComputeCopies(module, dtype)
+            self.compute_copies = ComputeCopies(module, dtype, self.precision.computed_narrow)
+        if dtype != torch.float32:
+            self._autocast = Autocast(dtype, self.compute_copies)
+            self._autocast.attach(module, self.precision)
         if self.lora:
             self.lora.check_pretrained(self.weights.random)
 
@@ -126,7 +139,7 @@ class ParallelModel:
 
     def autocast(self) -> AbstractContextManager[object]:
         """Around a family's forward pass and loss, and not the backward pass."""
-        return nullcontext()
+        return self._autocast.switched_on(self.dims.world.device) if self._autocast else nullcontext()
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -148,9 +161,15 @@ class ParallelModel:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """For forward passes in eval mode and without gradients."""
+        """For forward passes in eval mode and without gradients, which leave no trace in the buffers."""
         self.refresh()
-        with self.sharded(), torch.no_grad(), in_eval_mode(self.module), self.compute_copies.standing_in():
+        with (
+            self.sharded(),
+            torch.no_grad(),
+            in_eval_mode(self.module),
+            keeping_buffers(list(buffer_places(self.module).values())),
+            self.compute_copies.standing_in(),
+        ):
             yield
 
     @contextmanager

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
-import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from trainer.config.schema import Recipe
 from trainer.device import gpu_memory
@@ -14,23 +14,24 @@ from trainer.forward import CausalForward
 from trainer.forward.fused import unfuse
 from trainer.model.checksums import warn_of_changed_weights
 from trainer.model.part import named_tensors
-from trainer.model.precision import set_storage_types
+from trainer.model.precision import Precision
 from trainer.model.weights import InitialWeights
 from trainer.parallel.blocks import apply_activation_checkpointing, apply_compile
 from trainer.parallel.dims import ParallelDims
 from trainer.parallel.distributed import DistContext
 from trainer.parallel.dtensor import to_local
 from trainer.parallel.fsdp import apply_fsdp, schedule_gathers
+from trainer.parallel.fsdp_patches import gather_as_stored, keep_edits
 from trainer.parallel.gathering import GradSync
 from trainer.parallel.model_parallel import apply_model_parallel
 
 
 def parallelize(
-    weights: InitialWeights, blocks: Sequence[nn.Module], args: Recipe, dims: ParallelDims, dtype: torch.dtype
+    weights: InitialWeights, blocks: Sequence[nn.Module], args: Recipe, dims: ParallelDims, precision: Precision
 ) -> list[GradSync]:
     """Make `weights.model` ready to run, in place. Its fast path has been probed and fused by now."""
     model = weights.model
-    set_storage_types(model, dtype)
+    weights.set_storage_types(precision)
     if args.train.compile:
         unfuse(model)
     experts = apply_model_parallel(model, CausalForward.within(model), dims, args)
@@ -45,7 +46,8 @@ def parallelize(
             apply_activation_checkpointing(block)
     grad_syncs: list[GradSync] = []
     if dims.mesh is not None:
-        apply_fsdp(model, blocks, experts, dims, dtype)
+        apply_fsdp(model, blocks, experts, dims, precision.dtype)
+        _apply_precision(model, precision, weights.trained)
         grad_syncs = schedule_gathers(model, blocks, dims, args)
     if dims.world.dry_run:
         dims.world.dry_run.fake_weights(model)
@@ -56,6 +58,16 @@ def parallelize(
                 warn_of_changed_weights(Path(name), dims.world.rank, dims.world.size)
         weights.load(dims.world.device)
     return grad_syncs
+
+
+def _apply_precision(model: nn.Module, precision: Precision, trained: bool) -> None:
+    weights = dict(model.named_parameters())
+    wide = {weight for name, weight in weights.items() if name not in precision.computed_narrow}
+    editable = {weights[name] for name in precision.editable if trained}
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            gather_as_stored(module, wide)
+            keep_edits(module, editable)
 
 
 def _check_fits(model: nn.Module, world: DistContext) -> None:

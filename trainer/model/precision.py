@@ -1,144 +1,125 @@
-"""bf16 compute beside fp32 master weights."""
+"""Which weights are held, and which are computed with, in bf16.
 
-import functools
+Any module runs under `torch.autocast` with fp32 weights. transformers' language models are written to run wholly in
+bf16, which is faster and smaller, so they do.
+"""
+
 from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from trainer.device import Rank, device_kind, has_fast_bf16
-from trainer.model.fresh import replace
+from trainer.forward import CausalForward
 
 # On a CPU, the casts of a smaller model cost more than its bf16 matrix products save.
 SMALLEST_BF16_MODEL_ON_CPU = 5_000_000
-LARGE_GRADIENT = 2**22
-"""Elements. Adding this many takes a GPU longer than the host takes to launch it."""
+LIBRARIES = ("torch.", "transformers.", "peft.", "timm.")
+CAST_BY_AUTOCAST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, Conv1D)
 
 
 def choose_dtype(precision: str, model: nn.Module, rank: Rank) -> torch.dtype:
     if precision != "auto":
         return torch.bfloat16 if precision == "bf16" else torch.float32
-    if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
-        return torch.float32  # its kernels refuse bf16 weights beside fp32 statistics
     size = sum(parameter.numel() for parameter in model.parameters())
     if device_kind(rank) == "cpu" and size < SMALLEST_BF16_MODEL_ON_CPU:
         return torch.float32
     return torch.bfloat16 if has_fast_bf16(rank) else torch.float32
 
 
-def set_storage_types(model: nn.Module, dtype: torch.dtype) -> None:
-    """Trained weights are fp32 masters; frozen ones need only the compute type. Buffers are left as they are."""
-    for parameter in model.parameters():
-        wanted = torch.float32 if parameter.requires_grad else dtype
-        if parameter.is_floating_point() and parameter.dtype != wanted:
-            replace(parameter, parameter.detach().to(wanted))
+@dataclass
+class Precision:
+    """One model's. Weights go by their names, which sharding does not change."""
+
+    dtype: torch.dtype = torch.float32
+    language_models: list[nn.Module] = field(default_factory=list)
+    """They run wholly in `dtype`."""
+    computed_narrow: set[str] = field(default_factory=set)
+    """The model's code sees these in `dtype`, and all others in fp32."""
+    stored_narrow: set[str] = field(default_factory=set)
+    """Those of them that need no fp32 master until they are trained."""
+    editable: set[str] = field(default_factory=set)
+    """Those that the user's own forward pass may write to, as it does to a moving average."""
 
 
-class ComputeCopies:
-    """For one process, what FSDP's mixed precision does for several.
-
-    The model's parameters are the masters. While it runs, copies in the compute type stand in for them, and
-    their gradients are added to the masters' in fp32.
-    """
-
-    def __init__(self, model: nn.Module, dtype: torch.dtype | None) -> None:
-        """With no `dtype`, there are no copies and this does nothing."""
-        self.dtype = dtype
-        self.masters = [p for p in model.parameters() if dtype and p.is_floating_point() and p.dtype != dtype]
-        self.copies = [nn.Parameter(master.detach().to(dtype)) for master in self.masters]
-        self.mover = _GradientMover()
-        for master, copy in zip(self.masters, self.copies, strict=True):
-            copy.register_post_accumulate_grad_hook(functools.partial(self.mover.move, master))
-        index = {id(master): number for number, master in enumerate(self.masters)}
-        self.slots = [
-            (module._parameters, key, index[id(parameter)])
-            for module in model.modules()
-            for key, parameter in module._parameters.items()
-            if id(parameter) in index
-        ]
-        self.depth = 0
-        if self.masters:
-            model.register_forward_pre_hook(self._before_forward, with_kwargs=True)
-            model.register_forward_hook(lambda *_: self._leave(), always_call=True)
-
-    @torch.no_grad()
-    def refresh(self) -> None:
-        """Follow the masters. Their version counters cannot tell when to: fused optimizers leave them alone."""
-        if self.masters:
-            torch._foreach_copy_(list(self.copies), list(self.masters))
-        for master, copy in zip(self.masters, self.copies, strict=True):
-            copy.requires_grad_(master.requires_grad)
-
-    @contextmanager
-    def standing_in(self) -> Iterator[None]:
-        """Hold the copies in place for a forward and a backward pass, which may run blocks again."""
-        self._enter()
-        try:
-            yield
-        finally:
-            self._leave()
-
-    def _before_forward(
-        self, model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> tuple[tuple[object, ...], dict[str, object]]:
-        if self.depth == 0:  # called from outside the step, as by a callback
-            self.refresh()
-        self._enter()
-        return tree_map_only(Tensor, lambda x: x.to(self.dtype) if x.is_floating_point() else x, (args, kwargs))
-
-    def _enter(self) -> None:
-        self.depth += 1
-        if self.depth == 1:
-            self.mover.may_wait = True
-            self._place(self.copies)
-
-    def _leave(self) -> None:
-        self.depth -= 1
-        if self.depth == 0:
-            self.mover.may_wait = False
-            self.mover.flush()
-            self._place(self.masters)
-
-    def _place(self, tensors: list[nn.Parameter]) -> None:
-        for parameters, key, number in self.slots:
-            parameters[key] = tensors[number]
+def plan_precision(model: nn.Module, dtype: torch.dtype) -> Precision:
+    parts = list(_transformers_models(model))
+    mirrored = _mirrored(parts)
+    weights = {name: weight for name, weight in model.named_parameters() if weight.is_floating_point()}
+    of_libraries = {weight for part in parts if part not in mirrored for weight in part.parameters()}
+    editable = {name for name, weight in weights.items() if weight not in of_libraries}
+    if dtype == torch.float32:
+        return Precision(editable=editable)
+    language_models = list(_language_models(model, mirrored))
+    narrow = {weight for each in language_models for weight in language_model_weights(each).values()}
+    may_average = {weight for part in mirrored for weight in part.parameters()}
+    rounded_anyway = {weight for part in parts for weight in _cast_by_autocast(part)} - may_average
+    for weight in weights.values():
+        if not weight.requires_grad and (weight in rounded_anyway or weight.dtype == dtype):
+            narrow.add(weight)
+    computed = {name for name, weight in weights.items() if weight in narrow}
+    stored = {name for name in computed if not weights[name].requires_grad and weights[name] not in may_average}
+    return Precision(dtype, language_models, computed, stored, editable - computed)
 
 
-class _GradientMover:
-    """Adds each copy's gradient to its master's. A GPU takes the small ones in bunches, with few launches."""
+def language_model_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """All but BatchNorm's, whose kernels refuse bf16 weights beside fp32 statistics."""
+    norms = (module for module in model.modules() if isinstance(module, nn.modules.batchnorm._NormBase))
+    wide = {weight for module in norms for weight in module.parameters()}
+    return {name: each for name, each in model.named_parameters() if each.is_floating_point() and each not in wide}
 
-    def __init__(self) -> None:
-        self.waiting: dict[Tensor, Tensor] = {}
-        self.elements = 0
-        self.may_wait = False
 
-    def move(self, master: Tensor, copy: Tensor) -> None:
-        gradient, copy.grad = copy.grad, None
-        assert gradient is not None
-        if not self.may_wait or master.device.type == "cpu" or master.numel() >= LARGE_GRADIENT:
-            master.grad = gradient.to(master.dtype) if master.grad is None else master.grad.add_(gradient)
+def has_own_code(model: nn.Module) -> bool:
+    return not all(map(_is_library_code, model.modules()))
+
+
+def _is_library_code(module: nn.Module) -> bool:
+    return (getattr(type(module).forward, "__module__", None) or "").startswith(LIBRARIES)
+
+
+def _transformers_models(module: nn.Module) -> Iterator[PreTrainedModel]:
+    """The outermost."""
+    if isinstance(module, PreTrainedModel):
+        yield module
+    else:
+        for child in module.children():
+            yield from _transformers_models(child)
+
+
+def _mirrored(parts: list[PreTrainedModel]) -> set[nn.Module]:
+    """A frozen model with the shapes of a trained one may be its moving average, which would stall in bf16."""
+    alike: dict[tuple[torch.Size, ...], list[nn.Module]] = {}
+    for part in parts:
+        alike.setdefault(tuple(weight.shape for weight in part.parameters()), []).append(part)
+    found: set[nn.Module] = set()
+    for some in alike.values():
+        if len({any(weight.requires_grad for weight in part.parameters()) for part in some}) > 1:
+            found.update(some)
+    return found
+
+
+def _language_models(module: nn.Module, mirrored: set[nn.Module]) -> Iterator[nn.Module]:
+    if isinstance(module, PreTrainedModel):
+        if any(forward.inner is module for forward in CausalForward.within(module)):  # The fast path needs it.
+            yield module
             return
-        if master in self.waiting or self.elements >= 8 * LARGE_GRADIENT:
-            self.flush()
-        self.waiting[master] = gradient
-        self.elements += master.numel()
-
-    @torch.no_grad()
-    def flush(self) -> None:
-        waiting, self.waiting, self.elements = self.waiting, {}, 0
-        if not waiting:
+        if module in mirrored:
             return
-        # Of the foreach operations, only the copy takes mixed types in one launch.
-        widened = [torch.empty_like(master) for master in waiting]
-        torch._foreach_copy_(widened, list(waiting.values()))
-        totals, terms = [], []
-        for master, gradient in zip(waiting, widened, strict=True):
-            if master.grad is None:
-                master.grad = gradient
-            else:
-                totals.append(master.grad)
-                terms.append(gradient)
-        if totals:
-            torch._foreach_add_(totals, terms)
+        if not has_own_code(module):
+            if module.main_input_name == "input_ids":
+                yield module
+            return
+    for child in module.children():
+        yield from _language_models(child, mirrored)
+
+
+def _cast_by_autocast(model: PreTrainedModel) -> Iterator[nn.Parameter]:
+    """Weights that are used only in products. The user's own code may switch autocast off around a layer."""
+    kept_wide = model._keep_in_fp32_modules_strict or ()
+    for path, parent in model.named_modules():
+        for name, layer in parent.named_children() if _is_library_code(parent) else ():
+            if type(layer) in CAST_BY_AUTOCAST and not any(each in f"{path}.{name}.weight" for each in kept_wide):
+                yield from layer.parameters()

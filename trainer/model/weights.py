@@ -13,8 +13,9 @@ from trainer.config.schema import Recipe
 from trainer.errors import UserError
 from trainer.hub.source import files_to_carry
 from trainer.model.adapter import OTHER_BASE, MatchedAdapter
-from trainer.model.fresh import allocate, fresh_weights
+from trainer.model.fresh import allocate, fresh_weights, replace
 from trainer.model.part import Part, named_tensors, some
+from trainer.model.precision import Precision
 from trainer.model.source_layout import SourceLayout
 from trainer.parallel.dtensor import assign, to_local
 
@@ -88,6 +89,13 @@ class InitialWeights:
         """The weights that a checkpoint may refer to instead of holding them, going by this rank's parts."""
         frozen = [(name, p) for name, p in self.model.named_parameters() if id(p) in self.referenced]
         return {name for name, parameter in frozen if self.referenced[id(parameter)] == _quick_sum(parameter)}
+
+    def set_storage_types(self, precision: Precision) -> None:
+        """Before sharding. Buffers are left as they are."""
+        for name, weight in self.model.named_parameters():
+            wanted = precision.dtype if name in precision.stored_narrow else torch.float32
+            if weight.is_floating_point() and weight.dtype != wanted:
+                replace(weight, weight.detach().to(wanted))
 
     def load(self, device: torch.device) -> None:
         unset = {id(tensor): name for name, tensor in named_tensors(self.model) if tensor.is_meta}

@@ -4,12 +4,15 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+from trainer.parallel.buffers import Place, buffer_places, keeping_buffers
 
 
 def transformer_blocks(model: nn.Module) -> list[nn.Module]:
@@ -35,7 +38,9 @@ def group_by_block(names: Iterable[str]) -> dict[str, list[str]]:
 
 def apply_activation_checkpointing(block: nn.Module) -> None:
     """Activation checkpointing, in place: a wrapper module would change the parameters' names."""
-    block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    places = list(buffer_places(block).values())
+    options = {"context_fn": functools.partial(_recomputing_contexts, places)} if places else {}
+    block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, **options)
 
 
 def apply_compile(block: Any) -> None:
@@ -52,6 +57,24 @@ def apply_compile(block: Any) -> None:
 
 def is_compiled(block: nn.Module) -> bool:
     return hasattr(block, "forward_is_compiled") or block._compiled_call_impl is not None
+
+
+class _Recomputing:
+    """A pass that is recomputed must not add to BatchNorm's statistics again. Each backward pass enters it anew."""
+
+    def __init__(self, places: list[Place]) -> None:
+        self.places = places
+        self.stack = ExitStack()
+
+    def __enter__(self) -> None:
+        self.stack.enter_context(keeping_buffers(self.places))
+
+    def __exit__(self, *_: object) -> None:
+        self.stack.close()
+
+
+def _recomputing_contexts(places: list[Place]) -> tuple[nullcontext[None], _Recomputing]:
+    return nullcontext(), _Recomputing(places)
 
 
 def _call(forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:

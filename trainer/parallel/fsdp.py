@@ -26,7 +26,7 @@ def apply_fsdp(
     for modules, dimensions in ((experts, EXPERTS), ((*blocks, model), DENSE)):
         for module in modules:
             mesh = dims.fsdp_mesh(*dimensions)
-            policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=module is model)
+            policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
             place = partial(_placement, mesh.shape[-1])
             sharded = fully_shard(module, mesh=mesh, mp_policy=policy, shard_placement_fn=place)
             # The loss is already divided by the step's global count, but each context rank differentiates all of it.

@@ -1,17 +1,19 @@
-"""Changes to how FSDP2 reduces gradients, alike for torch 2.11 and later: two silent faults, and `train.exact`.
+"""Changes to FSDP2, alike for torch 2.11 and later: silent faults, weights of mixed types, and `train.exact`.
 
 Only this file reads FSDP's private state. `scripts/test_torch_versions.py` tries it on each version.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.utils._pytree import tree_leaves
+
+from trainer.parallel.dtensor import assign, to_local
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
@@ -48,6 +50,68 @@ def follow_dataclass_outputs(module: FSDPModule) -> None:
 
     assert isinstance(module, nn.Module)
     module.register_forward_hook(hook)
+
+
+def gather_as_stored(module: FSDPModule, weights: Collection[Tensor]) -> None:
+    """Exempt these weights from the module's mixed precision, which FSDP has only for all of its weights or none."""
+
+    def exempt(each: "FSDPParam") -> None:
+        init_dtype_attrs = each.init_dtype_attrs
+
+        def init_without_cast(mp_policy: MixedPrecisionPolicy) -> None:
+            init_dtype_attrs(mp_policy)
+            each.param_dtype = None
+
+        each.init_dtype_attrs = init_without_cast  # type: ignore[method-assign]
+
+    for each in _weights_of(module):
+        if each.sharded_param in weights:
+            exempt(each)
+
+
+def keep_edits(module: FSDPModule, weights: Collection[Tensor]) -> None:
+    """While one of these is frozen, what a forward pass writes to its gathered copy reaches its shard."""
+
+    def watch(each: "FSDPParam") -> None:
+        to_unsharded, to_sharded = each.to_unsharded, each.to_sharded
+        as_gathered: list[tuple[Tensor, Tensor]] = []
+
+        def own_part() -> Tensor:
+            part = torch.empty_like(each.sharded_param.detach())
+            assign(part, each.unsharded_param.detach())
+            return to_local(part)
+
+        def note_and_unshard() -> None:
+            to_unsharded()
+            as_gathered[:] = [] if each.sharded_param.requires_grad else [(each.unsharded_param.data, own_part())]
+
+        def write_and_shard() -> None:
+            if as_gathered:
+                memory, before = as_gathered.pop()
+                now, shard = own_part(), to_local(each.sharded_param).data
+                shard.copy_(torch.where(now == before, shard, now))  # The shard may have been edited too.
+                each.unsharded_param.data = memory  # `weight.data = value` has cut it off from the next gather.
+            to_sharded()
+
+        each.to_unsharded, each.to_sharded = note_and_unshard, write_and_shard  # type: ignore[method-assign]
+
+    for each in _weights_of(module):
+        if each.sharded_param in weights and not each.is_dtensor:
+            watch(each)
+
+
+def follow_weights(module: FSDPModule) -> None:
+    """After weights have been frozen, unfrozen or given another type. FSDP looks at that only once by itself."""
+    group = module._get_fsdp_state()._fsdp_param_group
+    if group is not None:
+        for each in group.fsdp_params:
+            each.reset_sharded_param()
+        group._init_mp_dtypes()
+
+
+def _weights_of(module: FSDPModule) -> list["FSDPParam"]:
+    group = module._get_fsdp_state()._fsdp_param_group
+    return [] if group is None else group.fsdp_params
 
 
 class UnshardedGrad(NamedTuple):
@@ -109,6 +173,7 @@ def _fill_gradients(group: "FSDPParamGroup") -> None:
     trained = _trained(group)
     # All must have one type. Sums from earlier micro-batches are in fp32, and FSDP adds this one's gradients to them.
     accumulating = any(each.unsharded_accumulated_grad is not None for each in trained)
+    accumulating |= len({each.unsharded_param.dtype for each in trained}) > 1
     for each in trained:
         if accumulating and each.unsharded_accumulated_grad is None:
             each.unsharded_accumulated_grad = torch.zeros_like(each.unsharded_param, dtype=each.reduce_dtype)

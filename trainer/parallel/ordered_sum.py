@@ -106,6 +106,8 @@ class _Unit:
         """Empties `grads`, to free them."""
         count = self.shards.size()
         by_rows = [each.grad if each.dim == 0 else torch.cat(each.grad.chunk(count, each.dim)) for each in grads]
+        if len({grad.dtype for grad in by_rows}) > 1:
+            by_rows = [grad.float() for grad in by_rows]
         sizes = [-(-len(grad) // count) * grad.shape[1:].numel() for grad in by_rows]
         self.sizes = {each.parameter: size for each, size in zip(grads, sizes, strict=True)}
         outgoing = torch._chunk_cat(by_rows, 0, count)  # [ranks, elements], padded as FSDP pads its shards

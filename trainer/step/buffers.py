@@ -2,24 +2,22 @@
 
 from torch import Tensor, nn
 
+from trainer.parallel.buffers import Place, buffer_places
 
-def persistent_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """By full name: its module and its name there. A forward pass may replace the tensor itself."""
-    return {
-        f"{path}.{name}".lstrip("."): (module, name)
-        for path, module in model.named_modules()
-        for name, _ in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
-    }
+
+def persistent_buffers(model: nn.Module) -> dict[str, Place]:
+    """Those that have a value, by full name."""
+    return {path: place for path, place in buffer_places(model).items() if getattr(*place) is not None}
 
 
 class BufferBackup:
     def __init__(self, model: nn.Module) -> None:
-        self.places = list(persistent_buffers(model).values())
-        self.values: list[Tensor] = []
+        self.places = list(buffer_places(model).values())
+        self.values: list[Tensor | None] = []
 
     def save(self) -> None:
-        self.values = [getattr(module, name).clone() for module, name in self.places]
+        buffers = (module._buffers[name] for module, name in self.places)
+        self.values = [None if buffer is None else buffer.clone() for buffer in buffers]
 
     def restore(self) -> None:
         for (module, name), value in zip(self.places, self.values, strict=True):

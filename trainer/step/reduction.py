@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from torch.optim import Optimizer
 
 from trainer.model.parallel_model import ParallelModel
 from trainer.optim.gradients import ExactGradients, Gradients
+from trainer.parallel.buffers import buffer_places, keeping_buffers, share_buffers
 from trainer.parallel.ordered_sum import LocalOrderedSum, OrderedSum, ShardedOrderedSum
 from trainer.rng import seeded
 from trainer.step.exactness import BufferWatch, refuse_batch_norm, refuse_inexact_optimizer
@@ -26,6 +27,7 @@ class Reduction:
     def __init__(self, model: ParallelModel) -> None:
         self.model = model
         self.dims = model.dims
+        self._buffer_places = list(buffer_places(model.module).values())
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         """Refuse one that this form cannot work with."""
@@ -33,9 +35,21 @@ class Reduction:
     def new_sums(self) -> Sums:
         return Sums(self.dims)
 
-    def micro_batch(self, step: Step, number: int) -> AbstractContextManager[None]:
-        """Around its forward and backward pass. After a step's last, the weights have their gradients."""
-        return self.model.running(number, step.num_micro_batches)
+    @contextmanager
+    def micro_batch(self, step: Step, number: int) -> Iterator[None]:
+        """Around its forward and backward pass.
+
+        After a step's last, the weights have their gradients, and all ranks have the same buffers.
+        """
+        with self.model.running(number, step.num_micro_batches):
+            if number < len(step.micro_batches):
+                yield
+            else:
+                with keeping_buffers(self._buffer_places), self.model.single_values.quietly():
+                    yield
+        world = self.dims.world
+        if number == step.num_micro_batches - 1 and self._buffer_places and world.size > 1 and not world.dry_run:
+            share_buffers(self._buffer_places, len(step.lengths), world)
 
     def gradients(self, optimizer: Optimizer) -> Gradients:
         return Gradients(optimizer, self.dims.world)
@@ -72,7 +86,7 @@ class ExactReduction(Reduction):
             self._describe_load(step)
         ranks_with_data = step.global_micro_batches - number * self.dims.data_ranks
         with (
-            super().micro_batch(step, number),
+            self.model.running(number, step.num_micro_batches),
             self._sum.adding(ranks_with_data, is_first=number == 0),
             seeded("micro-batch", *step.micro_batch(number).seeds, gpu=not self.dims.world.dry_run),
             self._buffers.unchanged(),
