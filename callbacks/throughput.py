@@ -54,9 +54,9 @@ class Throughput(Callback):
         trainer = self.trainer
         # A process's first step starts workers, compiles and allocates. It counts only where there is no other.
         window = self.window[1:] if self.warming_up and len(self.window) > 1 else self.window
-        self.window, self.warming_up = [], False
-        if not window:
+        if not window:  # as in the record of step 0
             return {}
+        self.window, self.warming_up = [], False
         steps = list(zip(*trainer.world.all_gather_object(window), strict=True))
         # The longest of each step: the other ranks' clocks start only when the last one has its data.
         seconds = sum(max(rank.seconds for rank in ranks) for ranks in steps)

@@ -23,7 +23,7 @@ START = Mark()
 
 def read_rows(args: Recipe, spec: DataSource, *, train: bool = True) -> Iterator[Row]:
     """Every row of `spec`, in the files' order. `train` picks a hub data set's default split."""
-    for source in find_sources(args, spec, train=train):
+    for source in find_sources(args, spec, train=train or bool(args.data.eval_fraction)):  # both sides' split
         for file in source.files:
             for record in read_records(file, args.data.max_seq_len or 2048):
                 try:
