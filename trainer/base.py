@@ -31,6 +31,7 @@ from trainer.console import set_up_logging
 from trainer.data import IGNORE, Example, Row, StepLoader
 from trainer.data.datasets import Dataset, check_same_data
 from trainer.data.loader import MicroBatch
+from trainer.data.steps import IndexedSteps
 from trainer.data.tokenizer import Tokenizer
 from trainer.delegate import delegate
 from trainer.device import device_kind
@@ -460,7 +461,12 @@ class BaseTrainer:
     def speed_unit(self) -> str:
         """What the records count: "examples" where there is no text and each has the length 1, or else "tokens"."""
         has_text = hasattr(self.tokenizer, "decode") or self.args.model.tokenizer
-        return "tokens" if has_text or self.step.tokens != self.step.examples else "examples"
+        if has_text:
+            return "tokens"
+        if self.step is not None:
+            return "examples" if self.step.tokens == self.step.examples else "tokens"
+        steps = self.train_dataloader.steps
+        return "examples" if isinstance(steps, IndexedSteps) and steps.example(0, 0).length == 1 else "tokens"
 
     # From examples to micro-batches
 
@@ -480,6 +486,7 @@ class BaseTrainer:
             train=train,
             num_workers=self.num_workers,
             cut=self.split_into_micro_batches if self.args.train.exact else None,
+            gather=self.world.all_gather_object,
         )
 
     def build_eval_dataloaders(self) -> dict[str, StepLoader]:
@@ -522,7 +529,7 @@ class BaseTrainer:
         with self.run.supervised():  # Locks the folder, turns signals into requests, and ends all ranks if one fails.
             self._resume()
             micro_batch_size = 1 if self.one_at_a_time else self.args.train.micro_batch_size
-            if not self.run.begin(micro_batch_size, self._micro_batch_tokens):
+            if not self.run.begin(micro_batch_size, self._micro_batch_tokens, self.speed_unit):
                 return  # It had ended already.
             self._train_epoch()
             while not self.run.reason_to_end():

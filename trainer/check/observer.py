@@ -87,6 +87,8 @@ class Observer(Callback):
         self.trace.steps[state.global_step] = self.seen
 
     def on_log(self, state: TrainerState, *, metrics: dict[str, float], **kwargs: object) -> None:
+        if not state.global_step:  # `eval.at_start`
+            return
         seen = self.seen
         seen.lr, seen.record = metrics["lr"], {key: x for key, x in metrics.items() if not key.startswith(TIMED)}
         if self.thorough:
@@ -94,7 +96,7 @@ class Observer(Callback):
             seen.state = self._state()
 
     def on_save(self, state: TrainerState, *, checkpoint_dir: Path, **kwargs: object) -> None:
-        if self.thorough:
+        if self.thorough and state.global_step:
             self.trace.set_on_save |= {key for key, now in self._state().items() if now != self.seen.state.get(key)}
 
     def _batches(self) -> int:

@@ -64,7 +64,8 @@ def _check_evaluation(recipe: Recipe) -> None:
     if not recipe.data.named_eval_sets() and not _has_own_trainer(recipe):
         for name, default in vars(Recipe().eval).items():
             if getattr(recipe.eval, name) != default:
-                raise recipe.error(f"eval.{name}", "is set, but there is nothing to evaluate on. Set data.eval.")
+                problem = "is set, but there is nothing to evaluate on. Set data.eval or data.eval_fraction."
+                raise recipe.error(f"eval.{name}", problem)
     for name in ("patience", "greater_is_better"):
         if getattr(recipe.eval, name) is not None and recipe.eval.best_metric is None:
             raise recipe.error(f"eval.{name}", "needs a metric to watch. Set eval.best_metric, such as eval/loss.")

@@ -21,6 +21,9 @@ OUR_NAMES = {
     "train_dataset data.path data.name data.file data.files",
     "data.eval": "eval_dataset eval_file eval_path validation_file validation_dataset val_dataset test_datasets "
     "data.validation data.valid data.val data.test",
+    "data.eval_fraction": "val_set_size val_size validation_split validation_split_percentage validation_fraction "
+    "val_split val_ratio eval_split eval_ratio test_size split_dataset_ratio",
+    "data.drop_last": "dataloader_drop_last drop_last_batch drop_remainder",
     "data.max_seq_len": "max_length max_seq_length seq_len seq_length sequence_len sequence_length block_size "
     "cutoff_len model_max_length context_length",
     "data.packing": "sample_packing packed pack packed_sequence",
@@ -50,15 +53,16 @@ OUR_NAMES = {
     "parallel.tensor": "tp tp_size tensor_parallel_size tensor_parallel_degree",
     "parallel.context": "cp cp_size context_parallel_size context_parallel_degree ulysses_parallel_size",
     "parallel.expert": "ep ep_size expert_parallel_size expert_parallel_degree",
-    "checkpoint.save_steps": "save_interval save_every ckpt_every_steps save_strategy checkpoint.interval",
+    "checkpoint.save_steps": "save_interval save_every ckpt_every_steps checkpoint.interval",
+    "checkpoint.each_epoch": "save_every_epoch save_on_train_epoch_end saves_per_epoch",
     "checkpoint.save_async": "async_save async_mode is_async",
     "checkpoint.keep_last": "save_total_limit keep_latest_k max_to_keep",
     "checkpoint.save_hf_weights": "save_safetensors save_consolidated",
     "eval": "evaluation validation",
-    "eval.eval_steps": "eval_interval eval_every val_every_steps val_check_interval eval_strategy evaluation_strategy "
-    "eval.steps",
+    "eval.eval_steps": "eval_interval eval_every val_every_steps val_check_interval eval.steps",
+    "eval.each_epoch": "eval_every_epoch evals_per_epoch check_val_every_n_epoch",
     "eval.best_metric": "metric_for_best_model load_best_model_at_end",
-    "eval.at_start": "eval_on_start",
+    "eval.at_start": "eval_on_start eval_on_startup eval_before_train val_before_train num_sanity_val_steps",
     "eval.patience": "early_stopping early_stopping_patience",
     "logging.log_steps": "logging_steps log_interval log_freq log_every log_every_n_steps logging.steps",
     "wandb.enabled": "use_wandb",
@@ -80,6 +84,8 @@ OTHER_ADVICE = {
     "param_groups parameter_groups embedding_lr loraplus_lr_ratio": (
         "Give weights a rate of their own in optimizer.groups, such as [{params: [embed_tokens], lr: 1e-5}]."
     ),
+    "eval_strategy evaluation_strategy": "Set eval.eval_steps to evaluate by steps, or eval.each_epoch by epochs.",
+    "save_strategy": "Set checkpoint.save_steps to save by steps, or checkpoint.each_epoch by epochs.",
     "resize_vocab resize_token_embeddings": "It is not needed: the embedding grows to fit the tokenizer.",
     "trust_remote_code": "Surefoot runs no code that comes with a model. Build such a model in a subclass.",
     "use_dora use_rslora peft_use_dora peft_use_rslora": "A new adapter is plain LoRA, scaled by `alpha / r`.",
@@ -110,7 +116,7 @@ OTHER_ADVICE = {
         "The launcher decides this: torchrun --nproc-per-node N -m surefoot train --config recipe.yaml"
     ),
     "load_in_4bit load_in_8bit quantization_config quantization_bit": "Quantised training is not offered.",
-    "do_train do_eval": "It is not needed: a run trains, and evaluates when data.eval is set.",
+    "do_train do_eval": "It is not needed: a run trains, and evaluates when data.eval or data.eval_fraction is set.",
     "push_to_hub hub_model_id": "Upload the export in hf/latest yourself, with `hf upload`.",
     "model_type": "To train from scratch, put it in model.config.",
     "defaults": "`defaults` belongs at the top level of a recipe file.",

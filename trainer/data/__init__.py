@@ -1,7 +1,9 @@
 """From the user's files to each rank's part of a step."""
 
+from trainer.config.data import DataSource
 from trainer.data.chat import encode_chat, render_chat
 from trainer.data.conversations import chat_of, split_conversation
+from trainer.data.datasets import Dataset
 from trainer.data.datasets import open_dataset as open_dataset
 from trainer.data.default_workers import workers_for_images
 from trainer.data.encoding import Encoding as Encoding
@@ -13,7 +15,7 @@ from trainer.data.long_text import usable_part, usable_parts
 from trainer.data.messages import Message, read_messages
 from trainer.data.notes import EQUAL_PAIR
 from trainer.data.pairs import read_pair
-from trainer.data.processor import build_processor
+from trainer.data.processor import build_image_processor, build_processor
 from trainer.data.readers import read_rows
 from trainer.data.row import Row, RowError
 from trainer.data.tokenizer import build_tokenizer
@@ -21,10 +23,13 @@ from trainer.data.tokenizer import build_tokenizer
 __all__ = [
     "EQUAL_PAIR",
     "IGNORE",
+    "DataSource",
+    "Dataset",
     "Example",
     "Message",
     "Row",
     "RowError",
+    "build_image_processor",
     "build_processor",
     "build_tokenizer",
     "chat_of",
