@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -66,7 +64,7 @@ def test_a_long_pair_is_truncated_and_keeps_its_separators(make, tmp_path):
     [
         ("xy", "xq", r"eval\.jsonl:2: the label 'q' is not among the 2 classes"),
         ([1, 2], [0], r"eval\.jsonl:1: the label '0' is not among"),
-        ([0, 0.5], [0], r"train\.jsonl:2: the label must be a name or a whole number"),
+        (["x", "y", 0.5], [0], r"train\.jsonl:3: the label '0.5' looks like a score"),
         ([0, None], [0], r"train\.jsonl:2: the row has no value for 'label'"),
         ("xx", "x", "A classifier needs two or more"),
     ],
@@ -83,20 +81,12 @@ def test_a_batch_is_split_only_where_that_saves_more_padding_than_a_pass_costs()
         assert [[each.length for each in group] for group in split_by_length(examples, cost)] == expected
 
 
-@pytest.mark.parametrize(
-    ("cells", "task"),
-    [
-        (["4.5", "0.25", "2.8"], "regression"),
-        (['"4,5"', "1", "2"], "regression"),
-        (['"[1, 0]"', "[0 1]"], "multi-label"),
-    ],
-)
-def test_scores_and_lists_become_classes_only_when_they_are_listed_as_such(make, tmp_path, cells, task):
-    data = tmp_path / "scores.csv"
+@pytest.mark.parametrize("cells", [["4.5", "0.25", "2.8"], ['"4,5"', "1", "2"], ['"[1, 0]"', "[0 1]"]])
+def test_scores_and_lists_that_are_listed_as_classes_stay_classes_and_are_stored_as_release_1_did(
+    make, tmp_path, cells
+):
+    data, names = tmp_path / "scores.csv", [cell.strip('"') for cell in cells]
     data.write_text("text,label\n" + "".join(f"a,{cell}\n" for cell in cells))
-    with pytest.raises(UserError, match=rf"scores\.csv:2: .*does no {task}") as caught:
-        make("bert", data, **FAMILY, data__skip_bad_rows=True)
-    advised = json.loads(str(caught.value).partition("task.labels: ")[2])
-    trainer = make("bert", data, **FAMILY, task__labels=advised)
+    trainer = make("bert", data, **FAMILY, task__labels=names)
     named = [trainer.model.config.id2label[example["labels"]] for example in trainer.train_dataloader.examples]
-    assert named == [cell.strip('"') for cell in cells]
+    assert named == names and trainer.args.task == {"labels": names}

@@ -3,21 +3,26 @@
 import argparse
 import itertools
 import sys
-from collections.abc import Iterator
-from typing import cast
+from collections.abc import Iterable, Iterator
+from typing import TypeGuard, cast
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from trainer.base import BaseTrainer
 from trainer.build_options import BuildOptions, Stage
+from trainer.cli.loaded_example import load_example
 from trainer.data import IGNORE, Example, StepLoader
 from trainer.data.datasets import IndexedDataset
 from trainer.data.local_sequences import LocalSequences
 from trainer.data.notes import EQUAL_PAIR
 from trainer.data.row import printable
 from trainer.data.steps import IndexedSteps
+from trainer.data.tokenizer import Tokenizer, text_tokenizer
 from trainer.errors import UserError
 from trainer.tasks import build_partly
+from trainer.tasks.labels import own_labels
+from trainer.tasks.masked_lm import MaskedLmTrainer
 
 SAMPLED_STEPS = 20
 
@@ -30,20 +35,32 @@ def run(options: argparse.Namespace) -> int:
     if options.step is not None and options.step < 1:
         raise UserError(f"--step is {options.step}, but steps are counted from 1.")
     trainer = build_partly(recipe, BuildOptions(Stage.TOKENIZER))
+    has_text = _decoder(trainer) is not None
     for name, spec in specs.items():
         loader = trainer.build_dataloader(spec, train=train)
         print(printable(f"data.{'train' if train else 'eval'} {name}".strip()))
         local_sequences = _steps_from(loader, options.step or 1)
         if options.step:
             local = next(local_sequences)
-            _print_step(options.step, local)
+            _print_step(options.step, local, has_text)
             local_sequences = iter([local])
         examples = (example for local in local_sequences for sequence in local.sequences for example in sequence)
         for example in itertools.islice(examples, options.examples):
-            _print_example(example, cast(PreTrainedTokenizerBase, trainer.tokenizer))
+            _print_example(example, trainer)
         if not options.step:
-            _print_figures(loader, packing=train and recipe.data.packing)
+            _print_figures(loader, packing=train and recipe.data.packing, has_text=has_text)
     return 0
+
+
+def _decoder(trainer: BaseTrainer) -> PreTrainedTokenizerBase | None:
+    """None for a family with no text, whose `tokenizer` may be an image processor."""
+    tokenizer = None if trainer.tokenizer is None else text_tokenizer(trainer.tokenizer)
+    return tokenizer if hasattr(tokenizer, "decode") else None
+
+
+def _counts_tokens(has_text: bool, lengths: Iterable[int]) -> bool:
+    """As `BaseTrainer.speed_unit` decides it."""
+    return has_text or any(length != 1 for length in lengths)
 
 
 def _steps_from(loader: StepLoader, step: int) -> Iterator[LocalSequences]:
@@ -58,32 +75,70 @@ def _steps_from(loader: StepLoader, step: int) -> Iterator[LocalSequences]:
     return steps.local_sequences({"epoch": epoch, "position": before * steps.batch_size}, 0, 1)
 
 
-def _print_step(step: int, local: LocalSequences) -> None:
-    print(f"\nStep {step}, in epoch {local.state['epoch'] + 1}:\n  sequence  tokens  row")
+def _print_step(step: int, local: LocalSequences, has_text: bool) -> None:
+    tokens = _counts_tokens(has_text, (example.length for sequence in local.sequences for example in sequence))
+    print(f"\nStep {step}, in epoch {local.state['epoch'] + 1}:\n  {'sequence  tokens' if tokens else ' example'}  row")
     for number, sequence in enumerate(local.sequences, 1):
         for example in sequence:
-            print(f"  {number:8}  {example.length:6}  {printable(example.origin)}")
+            print(f"  {number:8}  {f'{example.length:6}  ' * tokens}{printable(example.origin)}")
 
 
-def _print_example(example: Example, tokenizer: PreTrainedTokenizerBase) -> None:
-    notes = [f"{example.length} tokens", *["truncated"] * example.truncated]
-    if any(np.ndim(value) == 1 for name, value in example.fields.items() if name.endswith("labels")):
-        notes.append("learnt between ⟦ and ⟧")
-    print(f"\n{printable(example.origin)} ({', '.join(notes)})")
-    fields = dict(example.fields)
-    for name in [name for name in fields if name.endswith("input_ids") and np.ndim(fields[name]) == 1 and tokenizer]:
+def _print_example(stored: Example, trainer: BaseTrainer) -> None:
+    example, caveat = load_example(trainer, stored)
+    tokenizer = _decoder(trainer)
+    fields, lines = dict(example.fields), []
+    for name in [name for name in fields if name.endswith("input_ids") and _are_ids(fields[name]) and tokenizer]:
         ids, labels_name = fields.pop(name), name.removesuffix("input_ids") + "labels"
         labels = fields.pop(labels_name) if np.shape(fields.get(labels_name, 0)) == ids.shape else None
         if name != "input_ids":
-            print(f"  {printable(name)}:")
-        print("  | " + _marked_text(ids, labels, tokenizer).replace("\n", "\n  | "))
-    for name, value in fields.items():
-        is_big = isinstance(value, np.ndarray) and value.size > 16
-        print(printable(f"  {name}: {f'{value.dtype} array of shape {value.shape}' if is_big else value}"))
+            lines.append(f"{printable(name)}:")
+        lines += _token_lines(ids, labels, trainer)
+    if tokenizer and _are_ids(target := fields.get("decoder_labels")):
+        target = target[target != IGNORE]
+        del fields["decoder_labels"]
+        lines += ["decoder_labels:", *_quoted(_marked_text(target, np.ones(len(target), bool), tokenizer))]
+    is_marked = any(name.endswith("labels") and _are_ids(value) for name, value in example.fields.items())
+    notes = [f"{example.length} tokens"] * _counts_tokens(tokenizer is not None, [example.length])
+    notes += ["truncated"] * example.truncated + ["learnt between ⟦ and ⟧"] * (is_marked and bool(lines))
+    print(f"\n{printable(example.origin)}" + f" ({', '.join(notes)})" * bool(notes))
+    lines += [printable(f"{name}: {_describe(name, value, trainer)}") for name, value in fields.items()]
+    for line in [*lines, *[printable(f"({caveat})")] * bool(caveat)]:
+        print(f"  {line}")
 
 
-def _marked_text(ids: np.ndarray, labels: np.ndarray | None, tokenizer: PreTrainedTokenizerBase) -> str:
-    learnt = np.zeros(len(ids), bool) if labels is None else (labels != IGNORE) & (np.arange(len(ids)) > 0)
+def _are_ids(value: object) -> TypeGuard[np.ndarray]:
+    return isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu"
+
+
+def _token_lines(ids: np.ndarray, labels: np.ndarray | None, trainer: BaseTrainer) -> list[str]:
+    tokenizer = text_tokenizer(cast(Tokenizer, trainer.tokenizer))
+    learnt = np.zeros(len(ids), bool) if labels is None else labels != IGNORE
+    is_masked = (
+        isinstance(trainer, MaskedLmTrainer) or getattr(tokenizer, "mask_token_id", None) in ids[learnt].tolist()
+    )
+    if labels is None or not is_masked:
+        learnt[:1] = False  # Nothing predicts a first token.
+        return _quoted(_marked_text(ids, learnt, tokenizer))
+    restored = _marked_text(np.where(learnt, labels, ids), learnt, tokenizer)
+    return [*_quoted(_marked_text(ids, learnt, tokenizer)), "labels:", *_quoted(restored)]
+
+
+def _quoted(text: str) -> list[str]:
+    return [f"| {line}" for line in text.split("\n")]
+
+
+def _describe(name: str, value: object, trainer: BaseTrainer) -> str:
+    config = trainer.model_config
+    if not isinstance(value, np.ndarray):
+        return str(value)
+    is_multi_label = name == "targets" and getattr(config, "problem_type", None) == "multi_label_classification"
+    if config and is_multi_label and value.shape == (config.num_labels,):
+        classes = zip(own_labels(config), value, strict=True)
+        return ", ".join(label if x == 1 else f"{label} ({x:g})" for label, x in classes if x) or "none"
+    return f"{value.dtype} array of shape {value.shape}" if value.size > 16 else str(value)
+
+
+def _marked_text(ids: np.ndarray, learnt: np.ndarray, tokenizer: PreTrainedTokenizerBase) -> str:
     text, shown = "", ""
     for end in [*np.flatnonzero(np.diff(learnt)) + 1, len(ids)] if len(ids) else []:
         # Decoding each run alone would lose its leading space.
@@ -99,7 +154,7 @@ def _highlight(text: str) -> str:
     return "\n".join(f"\x1b[32m{line}\x1b[0m" for line in text.split("\n")) if sys.stdout.isatty() else text
 
 
-def _print_figures(loader: StepLoader, packing: bool) -> None:
+def _print_figures(loader: StepLoader, packing: bool, has_text: bool) -> None:
     dataset, steps = loader.examples, loader.steps
     if isinstance(dataset, IndexedDataset) and isinstance(steps, IndexedSteps):
         title, tally, lengths = "Figures", dataset.tally, dataset.lengths
@@ -126,6 +181,8 @@ def _print_figures(loader: StepLoader, packing: bool) -> None:
         "packing efficiency": f"{fill / loader.max_seq_len:.1%}" if packing else "packing is off",
         "steps in an epoch": f"{count:,}" if (count := loader.count_steps(1)) else "endless (streaming)",
     }
+    if not _counts_tokens(has_text, np.unique(lengths)):
+        figures = {name: figures[name] for name in ("examples", "left out", "steps in an epoch")}
     print(f"\n{title}:")
     for name, value in figures.items():
         if value is not None:

@@ -7,6 +7,7 @@ from trainer.forward.cpu.kernel_cache import limit_kernel_cache
 from trainer.forward.divergence import distillation_loss
 from trainer.forward.flops import FlopCounter
 from trainer.forward.head import Head, in_chunks
+from trainer.forward.targets import TargetForward
 from trainer.parallel.blocks import apply_activation_checkpointing
 
 limit_kernel_cache()
@@ -17,6 +18,7 @@ __all__ = [
     "ClassifierForward",
     "FlopCounter",
     "Head",
+    "TargetForward",
     "apply_activation_checkpointing",
     "collate_tokens",
     "distillation_loss",

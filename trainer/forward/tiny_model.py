@@ -13,7 +13,7 @@ MAX_PARAMETERS = 30_000_000
 
 # The most that a setting may be, by its name. What starts only in a long example must start in a short one.
 LIMITS = {
-    r"vocab_size(_per_layer_input)?": VOCABULARY,
+    r"(decoder_|src_|tgt_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"max_(position_embeddings|seq_len|target_positions)|n_positions": POSITIONS,
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|n_inner|d?_?ff|(q|kv)_lora_rank": 8,
     r"projector_(in|out)put_dim|vision_output_dim": 8,
@@ -23,7 +23,7 @@ LIMITS = {
     r"(mamba_)?chunk_size|(mamba_d_|ssm_)state(_size)?|state_size": 8,
     r"attn_logit_softcapping": 1.0,
 }
-DEPTH = r"num_(hidden_)?layers|n_layers?|decoder_layers|depth"
+DEPTH = r"num_(hidden_|decoder_)?layers|n_layers?|(en|de)coder_layers|depth"
 WIDTH = r"hidden_size|d_model|n_embd|embed_dim|word_embed_proj_dim"
 HEADS = r"(num|decoder)_attention_heads|n_heads?|num_heads"
 KEY_HEADS = r"num_(key_value|kv)_heads"
@@ -56,8 +56,11 @@ def _build(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
             parameter.normal_(std=parameter.shape[-1] ** -0.5)
         else:
             parameter.add_(torch.randn_like(parameter), alpha=0.2)  # Biases and gates often start at zero.
-    token = config.eos_token_id if config.is_encoder_decoder else 1  # Their classifiers refuse a text with no end.
-    tiny_model(input_ids=torch.full((1, 2), token), use_cache=False)
+    generates = config.is_encoder_decoder and tiny_model.can_generate()
+    # The classifiers among encoder-decoders refuse a text with no end.
+    token = config.eos_token_id if config.is_encoder_decoder and not generates else 1
+    names = ("input_ids", "decoder_input_ids") if generates else ("input_ids",)
+    tiny_model(**dict.fromkeys(names, torch.full((1, 2), token)), use_cache=False)
     return tiny_model
 
 
@@ -77,7 +80,7 @@ def _shrink(config: PreTrainedConfig, narrow: bool, layers: int) -> PreTrainedCo
     for pattern, limit in LIMITS.items():
         for name, value in _settings(config, pattern).items():
             setattr(config, name, min(value, type(value)(limit)))
-    for name, value in _settings(config, "pad_token_id|pad_index").items():
+    for name, value in _settings(config, "pad_token_id|pad_index|decoder_start_token_id").items():
         setattr(config, name, min(value, 1))
     if narrow:
         _narrow(config)

@@ -2,15 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from transformers import PreTrainedConfig
 
 from trainer import Recipe, UserError
 from trainer.data import RowError, read_rows
+from trainer.tasks.label_cells import LIST, SCORE, name_of
 
-SCORE = re.compile(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\d+e-\d+)", re.IGNORECASE)
-LIST = re.compile(r"""\[([-\d\s.,]|true|false)*\]|\[\s*["'].*["']\s*\]""", re.IGNORECASE | re.DOTALL)
+LIST_THEM = "If each value really is a class of its own, list them:"
 
 
 class Labels:
@@ -21,53 +21,58 @@ class Labels:
         self.known = self.ids | {str(number): number for number in self.ids.values() if ids_are_clear}
 
     def id_of(self, label: object) -> int:
-        if (name := _name(label)) not in self.known:
+        if (name := name_of(label)) not in self.known:
             some = ", ".join(map(repr, list(self.ids)[:5])) + (", ..." if len(self.ids) > 5 else "")
             advice = "Correct it, or list all the classes in task.labels."
+            if LIST.fullmatch(name):
+                advice = "For several classes to a text, set task.problem_type: multi_label_classification"
             raise RowError(f"the label {name!r:.60} is not among the {len(self.ids)} classes ({some}). {advice}")
         return self.known[name]
 
 
 def find_labels(args: Recipe, config: PreTrainedConfig) -> list[str]:
-    """The training data's labels, sorted; or the model's own, if it is a classifier that has them all."""
-    found: dict[str, str] = {}  # each label, and where it first stands
+    """For a family that has only classes."""
+    return choose_classes(args, config, read_labels(args), advice=LIST_THEM)
+
+
+def choose_classes(args: Recipe, config: PreTrainedConfig, found: dict[str, str], advice: str | None) -> list[str]:
+    """The training data's labels, sorted; or the model's own, if it is a classifier that has them all.
+
+    With `advice`, scores and lists are refused: each would become a class, with nothing to say that two are close.
+    """
+    if len(found) >= 2 and found.keys() <= set(own_labels(config)):
+        return own_labels(config)
+    if advice and (name := next((name for name in found if SCORE.fullmatch(name) or LIST.fullmatch(name)), None)):
+        listed = json.dumps(sorted(found), ensure_ascii=False) if len(found) <= 20 else "[...]"
+        problem = f"the label {name!r:.60} looks like a score or a list, and not like a class."
+        raise UserError(f"{found[name]}: {problem} {advice}  task.labels: {listed}")
+    if len(found) < 2:
+        raise args.error("data.train", f"has only the labels {sorted(found)}. A classifier needs two or more.")
+    return sort_labels(found)
+
+
+def read_labels(args: Recipe) -> dict[str, str]:
+    """Each label of the training data, and where it first stands."""
+    found: dict[str, str] = {}
     for row in read_rows(args, args.data.train):
         try:
             if "label" not in row:
                 row.refuse(("text", "label"))
-            found.setdefault(_name(row["label"]), row.origin)
+            if isinstance(row["label"], str) and not row["label"].strip():
+                continue  # `encode` names its row, and knows by then what should stand there.
+            found.setdefault(name_of(row["label"]), row.origin)
         except RowError as error:
             if not args.data.skip_bad_rows:
                 raise UserError(f"{row.origin}: {error}") from None
-    own = [name for _, name in sorted((config.id2label or {}).items())]
-    if len(found) >= 2 and found.keys() <= set(own):
-        return own
-    _refuse_other_tasks(found)
-    if len(found) < 2:
-        raise args.error("data.train", f"has only the labels {sorted(found)}. A classifier needs two or more.")
-    return sorted(sorted(found), key=int) if all(map(_is_number, found)) else sorted(found)
+    return found
 
 
-def _refuse_other_tasks(found: dict[str, str]) -> None:
-    """Scores and lists of labels would each become a class, with nothing to say that two of them are close."""
-    for pattern, what, task in ((SCORE, "a score", "regression"), (LIST, "a list", "multi-label classification")):
-        if name := next((name for name in found if pattern.fullmatch(name)), None):
-            listed = json.dumps(sorted(found), ensure_ascii=False) if len(found) <= 20 else "[...]"
-            raise UserError(
-                f"{found[name]}: the label must be a name or a whole number, but {name!r:.60} is {what}, and "
-                f"sequence_classification does no {task}. If each value really is a class of its own, list them:  "
-                f"task.labels: {listed}"
-            )
+def own_labels(config: PreTrainedConfig) -> list[str]:
+    return [name for _, name in sorted((config.id2label or {}).items())]
 
 
-def _name(label: object) -> str:
-    if isinstance(label, float) and label.is_integer():  # as pandas writes a column that has gaps
-        label = int(label)
-    if isinstance(label, (int, float, list)):
-        return json.dumps(label, default=str, ensure_ascii=False)
-    if not isinstance(label, str) or not label.strip():
-        raise RowError(f"the label must be a name or a whole number, not {label!r:.60}.")
-    return re.sub(r"^(-?\d+)\.0$", r"\1", label.strip())
+def sort_labels(names: Collection[str]) -> list[str]:
+    return sorted(sorted(names), key=int) if all(map(_is_number, names)) else sorted(names)
 
 
 def _is_number(name: str) -> bool:

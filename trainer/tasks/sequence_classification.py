@@ -1,7 +1,10 @@
-"""One class for each text, or each pair of texts, from an encoder or a decoder."""
+"""A class, a set of classes or a score for each text or pair of texts, from an encoder or a decoder."""
 
+import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import cast
+from pathlib import Path
+from typing import Literal, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,13 +14,20 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig, P
 from trainer import BaseTrainer, Batch, Example, Loss, Row, RowError, setting
 from trainer.data import usable_parts
 from trainer.forward import ClassifierForward, find_layout
-from trainer.tasks.labels import Labels, find_labels
+from trainer.tasks.correlations import correlations
+from trainer.tasks.label_cells import items_of
+from trainer.tasks.problem_types import MULTI, REGRESSION, SINGLE, find_targets
+from trainer.tasks.tokens import check_vocabulary
 
 
 class SequenceClassificationTrainer(BaseTrainer):
     @dataclass
     class Task:
         labels: list[str] = setting([], "The classes, in the order of their ids. Default: those in `data.train`.")
+        problem_type: Literal["single_label_classification", "multi_label_classification", "regression"] | None = (
+            setting(None, "Default: multi-label for lists, regression for numbers with fractions, else one class.")
+        )
+        multi_hot: bool | None = setting(None, "Whether a list has a 0 or 1 for each class. Default: as it looks.")
 
     tokenizer: PreTrainedTokenizerBase
     model_config: PreTrainedConfig
@@ -41,13 +51,14 @@ class SequenceClassificationTrainer(BaseTrainer):
                 "has block-sparse attention, whose results depend on padding and on the examples before. Set "
                 "model.config.attention_type: original_full, or accept that with model.fast_path: false.",
             )
-        names = self.task.labels or self.world.run_on_rank0(lambda: find_labels(self.args, config))
-        if len(names) < 2 or len(set(names)) < len(names):
-            raise self.args.error("task.labels", f"is {names}, but must be two or more different classes.")
-        self.labels = Labels(names)
-        self.args.task = {**self.args.task, "labels": names}  # so that a checkpoint needs no training data to open
-        config.id2label, config.label2id = dict(enumerate(names)), dict(self.labels.ids)
-        config.problem_type = "single_label_classification"  # whatever the source was trained for
+        # A subclass may have a `Task` with only `labels`.
+        asked = {name: getattr(self.task, name, None) for name in ("problem_type", "multi_hot")}
+        self.targets = self.world.run_on_rank0(lambda: find_targets(self.args, config, self.task.labels, **asked))
+        self.labels = self.targets.labels
+        others = {name: value for name, value in self.args.task.items() if name not in asked}
+        self.args.task = others | self.targets.settings()  # so that a checkpoint needs no training data to open
+        config.id2label, config.label2id = dict(enumerate(self.labels.ids)), dict(self.labels.ids)
+        config.problem_type = self.targets.problem_type  # whatever the source was trained for
         # A decoder is read at its last token that is not padding.
         config.pad_token_id = config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         return config
@@ -70,12 +81,16 @@ class SequenceClassificationTrainer(BaseTrainer):
             fields = self.tokenizer(*texts, return_attention_mask=False, truncation=True, max_length=self.max_seq_len)
         if not fields["input_ids"]:
             raise RowError("the text is empty.")
-        if (largest := max(fields["input_ids"])) >= self.model_config.get_text_config().vocab_size:
-            raise RowError(f"the token id {largest} is outside the model's vocabulary. Use the model's own tokenizer.")
-        return Example({**fields, "labels": self.labels.id_of(row["label"])}, len(fields["input_ids"]), truncated)
+        check_vocabulary(fields["input_ids"], self.model_config)
+        if self.targets.problem_type == SINGLE:
+            fields["labels"] = self.labels.id_of(row["label"])
+        else:  # Not `labels`, where -100 would mean that there is nothing to learn.
+            fields["targets"] = self.targets.vector_of(row["label"])
+        return Example(dict(fields), len(fields["input_ids"]), truncated)
 
     def encoding_settings(self) -> dict[str, object]:
-        return {**super().encoding_settings(), "ids": self.labels.known}
+        code = [Path(inspect.getfile(each)).read_text("utf-8") for each in (find_targets, items_of)]
+        return {**super().encoding_settings(), "ids": self.labels.known, "code": code}
 
     def finish_batch(self, batch: Batch) -> None:
         super().finish_batch(batch)  # A subclass's `encode` or `collate` may have set the mask.
@@ -83,15 +98,33 @@ class SequenceClassificationTrainer(BaseTrainer):
             batch["layout"] = layout
 
     def compute_loss(self, batch: Batch) -> Loss:
-        inputs = {name: value for name, value in batch.items() if name not in ("labels", "layout")}
+        inputs = {name: value for name, value in batch.items() if name not in ("labels", "targets", "layout")}
         logits = self.forward.logits(inputs, batch.get("layout")).float()
-        true, chosen = (F.one_hot(ids, logits.shape[-1]) for ids in (batch["labels"], logits.argmax(-1)))
+        if self.targets.problem_type == REGRESSION:
+            errors = logits - batch["targets"]
+            total = errors.square().mean(1).sum()
+            scores = {"predicted": logits.detach(), "true": batch["targets"]}
+            return Loss(total, metrics={"mse": total, "mae": errors.abs().mean(1).sum()}, predictions=scores)
+        if self.targets.problem_type == MULTI:
+            total = F.binary_cross_entropy_with_logits(logits, batch["targets"], reduction="none").mean(1).sum()
+            true, chosen = (batch["targets"] > 0.5).long(), (logits > 0).long()
+        else:
+            total = F.cross_entropy(logits, batch["labels"], reduction="sum")
+            true, chosen = (F.one_hot(ids, logits.shape[-1]) for ids in (batch["labels"], logits.argmax(-1)))
         # The confusion matrix's diagonal and its two margins: all that F1 needs, and small for any number of classes.
         confusion = torch.stack([true * chosen, true, chosen]).sum(1)
-        metrics = {"accuracy": confusion[0].sum(), "confusion": confusion}
-        return Loss(F.cross_entropy(logits, batch["labels"], reduction="sum"), metrics=metrics)
+        return Loss(total, metrics={"accuracy": (true == chosen).all(1).sum(), "confusion": confusion})
 
     def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, float]:
-        right, true, chosen = means["confusion"]
-        # A class that neither occurs nor is chosen has no F1.
-        return {**super().compute_metrics(means), "macro_f1": float((2 * right / (true + chosen)).nanmean())}
+        metrics = super().compute_metrics(means)
+        if "confusion" in means:
+            right, true, chosen = means["confusion"]
+            # A class that neither occurs nor is chosen has no F1.
+            metrics["macro_f1"] = float((2 * right / (true + chosen)).nanmean())
+            if self.targets.problem_type == MULTI:
+                metrics["micro_f1"] = float(2 * right.sum() / (true + chosen).sum())
+        return metrics
+
+    def score_predictions(self, predictions: Mapping[str, object]) -> dict[str, float]:
+        predicted, true = predictions.get("predicted"), predictions.get("true")
+        return correlations(predicted, true) if isinstance(predicted, Tensor) and isinstance(true, Tensor) else {}

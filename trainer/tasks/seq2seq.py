@@ -1,0 +1,116 @@
+"""Text to text with an encoder and a decoder, such as T5, BART or Marian."""
+
+import inspect
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AutoModelForSeq2SeqLM, PreTrainedConfig, PreTrainedTokenizerBase
+
+from trainer import BaseTrainer, Batch, Example, Loss, Row, RowError, Step, setting
+from trainer.data import IGNORE
+from trainer.forward import TargetForward
+from trainer.tasks.languages import set_languages, start_in_target_language
+from trainer.tasks.tokens import check_vocabulary, text_of, truncate
+
+
+class Seq2SeqTrainer(BaseTrainer):
+    @dataclass
+    class Task:
+        src_lang: str | None = setting(None, "For mBART, NLLB and M2M100: the prompts' language, such as en_XX.")
+        tgt_lang: str | None = setting(None, "Likewise, the completions' language.")
+
+    tokenizer: PreTrainedTokenizerBase
+    model_config: PreTrainedConfig
+    forward: TargetForward
+
+    def build_tokenizer(self) -> PreTrainedTokenizerBase:
+        tokenizer = cast(PreTrainedTokenizerBase | None, super().build_tokenizer())
+        if tokenizer is None or tokenizer.eos_token is None or tokenizer.pad_token is None:
+            key = "model.tokenizer" if self.args.model.tokenizer else "model.name_or_path"
+            raise self.args.error(
+                key, "gives no tokenizer with an end and a pad token. Name one that has, such as T5's."
+            )
+        set_languages(tokenizer, self.task.src_lang, self.task.tgt_lang, self.args)
+        self.adds_end = tokenizer.eos_token_id in tokenizer(text_target="a")["input_ids"]
+        return tokenizer
+
+    def build_config(self) -> PreTrainedConfig:
+        config = super().build_config()
+        if config is None or not config.is_encoder_decoder:
+            raise self.args.error("model", "must have an encoder and a decoder. For a decoder, set trainer: causal_lm")
+        if config.model_type.endswith("t5") and getattr(config, "decoder_start_token_id", None) is None:
+            config.decoder_start_token_id = config.pad_token_id  # A new config lacks what all published ones have.
+        return config
+
+    def build_model(self) -> nn.Module:
+        model = self.empty_model(AutoModelForSeq2SeqLM)
+        start_in_target_language(model.generation_config, self.tokenizer)
+        if _drops_layers(model):
+            advice = "Set model.config: {encoder_layerdrop: 0.0, decoder_layerdrop: 0.0}"
+            if self.args.train.activation_checkpointing:
+                raise self.args.error("train.activation_checkpointing", f"does not work with LayerDrop. {advice}")
+            logging.getLogger("surefoot").info(
+                f"With LayerDrop, ranks gather all layers at once. {advice} to save memory."
+            )
+        return model
+
+    def find_blocks(self, model: nn.Module) -> list[nn.Module]:
+        """With LayerDrop each rank skips other layers, and would wait for the others to gather them."""
+        return [] if _drops_layers(model) else super().find_blocks(model)
+
+    def build_forward(self) -> TargetForward:
+        return TargetForward(self.model, max_seq_len=self.max_seq_len, fast=self.args.model.fast_path)
+
+    def encode(self, row: Row) -> Example | list[Example]:
+        if "prompt" not in row or "completion" not in row:
+            row.refuse(("prompt", "completion"))
+        prompt, completion = text_of(row, "prompt"), text_of(row, "completion")
+        if not completion.strip():  # A cell that nobody filled in would teach the model to say nothing.
+            return []
+        if not prompt.strip():
+            raise RowError("the prompt is empty.")
+        end = [] if self.adds_end else [self.tokenizer.eos_token_id]
+        ids, cut = truncate(self.tokenizer, prompt, self.max_seq_len)
+        labels, cut_labels = truncate(self.tokenizer, completion, self.max_seq_len - len(end), target=True)
+        labels += end
+        check_vocabulary(ids + labels, self.model_config)
+        return Example({"input_ids": ids, "decoder_labels": labels}, len(ids) + len(labels), cut or cut_labels)
+
+    def encoding_settings(self) -> dict[str, object]:
+        return {**super().encoding_settings(), "code": Path(inspect.getfile(truncate)).read_text("utf-8")}
+
+    def collate(self, examples: list[Example]) -> Batch:
+        batch = super().collate(examples)
+        batch["labels"] = batch.pop("decoder_labels")  # In an example, `labels` would be those of `input_ids`.
+        return batch
+
+    def finish_batch(self, batch: Batch) -> None:
+        super().finish_batch(batch)
+        TargetForward.find_targets(batch)
+
+    def compute_loss(self, batch: Batch) -> Loss:
+        logits, labels = self.forward.logits(batch)
+        right = logits.argmax(-1) == labels
+        all_right = torch.ones_like(batch["labels"], dtype=torch.bool)
+        all_right.view(-1)[batch["target_places"]] = right
+        metrics = {"accuracy": right.sum(), "sequence_accuracy": all_right.all(1).sum()}
+        total = F.cross_entropy(logits, labels, reduction="sum")
+        return Loss(total, metrics=metrics, counts={"sequence_accuracy": len(all_right)})
+
+    def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, float]:
+        return {**super().compute_metrics(means), "perplexity": float(means["loss"].exp())}
+
+    def count_flops(self, step: Step) -> tuple[float, float]:
+        batches = [micro.batch for micro in step.micro_batches]
+        prompts = [length for batch in batches for length in batch["attention_mask"].sum(1).tolist()]
+        targets = [length for batch in batches for length in (batch["labels"] != IGNORE).sum(1).tolist()]
+        return self.flop_counter(prompts, sum(targets), targets), self.flop_counter.six_n(sum(prompts), sum(targets))
+
+
+def _drops_layers(model: nn.Module) -> bool:
+    return any(getattr(module, "layerdrop", 0) for module in model.modules())
