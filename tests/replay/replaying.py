@@ -95,6 +95,21 @@ class Noting(BaseTrainer):
         return super().compute_loss(batch)
 
 
+class Saving(Callback):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+
+    def on_step_end(self, state, **kwargs):
+        self.trainer.model.save_pretrained(self.folder)
+
+
+class Reading(Callback):
+    def __init__(self, folder):
+        super().__init__()
+        Path(folder, "notes", "mine.txt").read_text()
+
+
 class Steering(Callback):
     """Changes training through a file that it reads, saved state and an evaluation, and writes a file of its own."""
 

@@ -4,11 +4,24 @@ import json
 import shutil
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
-from tests.replay.replaying import Flaky, Noting, Pairwise, Steering, flip_a_bit, replay, snapshot, target
+from tests.replay.replaying import (
+    Flaky,
+    Noting,
+    Pairwise,
+    Reading,
+    Saving,
+    Steering,
+    flip_a_bit,
+    replay,
+    snapshot,
+    target,
+)
 from tests.runs import PLAIN_SGD, At, lines, plain_loop, recipe, save_model, summed_loss, train, write_rows
 from trainer import BaseTrainer
+from trainer.replay import scratch
 from trainer.run import conditions
 from trainer.tasks import build_trainer
 
@@ -72,6 +85,40 @@ def test_a_familys_path_into_the_run_folder_is_redirected_too(tmp_path, data):
         outcome = replay(args, step)
         assert outcome.is_bitwise, outcome.text
     assert snapshot(run) == before
+
+
+def test_a_model_that_a_callback_saves_in_the_run_folder_is_not_overwritten(tmp_path, data):
+    run = tmp_path / "run"
+    train(args := recipe(run, data, callbacks__saving={"_target_": target(Saving), "folder": str(run / "mine")}))
+    before = snapshot(run)
+    assert replay(args, 2).is_bitwise
+    assert snapshot(run) == before
+
+
+def test_a_callback_that_is_given_the_run_folder_finds_its_files_or_is_told_why_not(tmp_path, data, monkeypatch):
+    run = tmp_path / "run"
+    (run / "notes").mkdir(parents=True)
+    (run / "notes" / "mine.txt").write_text("mine")
+    train(args := recipe(run, data, callbacks__reading={"_target_": target(Reading), "folder": str(run)}))
+    outcome = replay(args, 2)
+    assert outcome.is_bitwise, outcome.text
+    monkeypatch.setattr(scratch, "LARGEST_COPY", 3)
+    outcome = replay(args, 2)
+    assert outcome.code == 2 and "copy it out of the run folder" in outcome.text
+    shutil.copytree(run / "notes", tmp_path / "notes")
+    assert replay(args, 2, f"callbacks.reading.folder={tmp_path}").is_bitwise
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), SystemExit(0)], ids=repr)
+def test_a_replay_that_fails_has_no_verdicts_exit_code(tmp_path, data, monkeypatch, error):
+    def fail(trainer, batch):
+        raise error
+
+    train(args := recipe(tmp_path / "run", data, train__max_steps=1))
+    monkeypatch.setattr(BaseTrainer, "compute_loss", fail)
+    outcome = replay(args, 1)
+    assert outcome.code == 2
+    assert "says nothing about the run" in outcome.text and f"{type(error).__name__}: {error}" in outcome.text
 
 
 def test_a_loss_that_cannot_take_one_example_still_gets_its_verdict(tmp_path, data):
@@ -148,6 +195,29 @@ def test_a_run_from_load_path_is_replayed_from_there(tmp_path, data):
     outcome = replay(args, 4, "checkpoint.load_path=null")
     assert outcome.code == 2 and "checkpoint.load_path=FOLDER" in outcome.text
     assert replay(args, 4, f"checkpoint.load_path={tmp_path / 'moved'}").is_bitwise
+
+
+def test_the_steps_are_replayed_from_the_weights_that_they_followed_and_no_others(tmp_path, data):
+    def run(name, **changes):
+        train(args := recipe(tmp_path / name, data, train__max_steps=5, checkpoint__save_steps=2, **changes))
+        return args
+
+    run("other", optimizer__lr=0.05)
+    own, others = tmp_path / "run" / "checkpoints", tmp_path / "other" / "checkpoints"
+    args = run("run", train__stop_after_steps=3)
+    shutil.rmtree(own)
+    shutil.copytree(others / "step_2", own / "step_2")
+    outcome = replay(args, 3)
+    assert outcome.code == 2 and "is from another run" in outcome.text
+    shutil.rmtree(own)
+    assert replay(args, 3).is_bitwise
+
+    run("run", checkpoint__load_path=others / "step_2", train__stop_after_steps=3)
+    shutil.rmtree(own)
+    args = run("run", checkpoint__load_path=others / "step_4")
+    for step, start in ((2, "the initial weights"), (3, others / "step_2"), (5, others / "step_4")):
+        outcome = replay(args, step)
+        assert outcome.is_bitwise and f"from {start}," in outcome.text, outcome.text
 
 
 def test_mistakes_are_exit_code_2(tmp_path, data):

@@ -1,11 +1,12 @@
 """What a run folder says about the steps that are to be taken again. Nothing here writes."""
 
+import itertools
 import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.checkpoint.provenance import read_about
+from trainer.checkpoint.lineage import read_lineage
 from trainer.config import Recipe
 from trainer.errors import UserError, local_path
 from trainer.parallel.distributed import CpuGroup
@@ -34,8 +35,8 @@ def read_history(args: Recipe, step: int, ranks: CpuGroup) -> History:
     if not any(each["event"] in ("start", "resume") for each in events):
         problem = f"is {folder}, where no run has been started: no {EVENTS} there tells of one."
         raise args.error("output_dir", f"{problem} Give the recipe and the overrides that the run was trained with.")
-    ranks.run_on_rank0(lambda: _check_recorded(folder, step))
-    checkpoint, saved_at = _latest_valid(folder, step, ranks) or _first_weights(args, events)
+    origin = ranks.run_on_rank0(lambda: _find_origin(events, _recorded_steps(folder, step), step))
+    checkpoint, saved_at = _latest_valid(folder, step, ranks) or _first_weights(args, origin)
     steps = range(saved_at + 1, step + 1)
     records = ranks.run_on_rank0(lambda: {each.step: each for each in read_steps(folder) if each.step in steps})
     starts = _find_starts(events, steps)
@@ -44,16 +45,20 @@ def read_history(args: Recipe, step: int, ranks: CpuGroup) -> History:
             f"{folder}: step {step} is reached from step {saved_at}, but step {missing[0]} is not recorded in {STEPS} "
             f"and {EVENTS}. Replay a step that has a checkpoint after step {missing[-1] - 1} before it."
         )
+    if checkpoint and {start["run"] for start in starts.values()} != {read_lineage(checkpoint)[0].run}:
+        raise UserError(f"{checkpoint} is from another run than step {step} in {STEPS}. Move it out of the run folder.")
     return History(folder, checkpoint, {each: records[each] for each in steps}, starts)
 
 
-def _check_recorded(folder: Path, step: int) -> None:
+def _recorded_steps(folder: Path, step: int) -> set[int]:
+    """An error unless `step` is among them."""
     recorded = {each.step for each in read_steps(folder)}
     if not recorded:
         cause = "the run has taken none yet, or Surefoot 0.1 took them"
         raise UserError(f"{folder} has no step recorded in {STEPS}: {cause}. Steps that it takes from now on will be.")
     if step not in recorded:
         raise UserError(f"{folder}: step {step} is not recorded. {STEPS} has steps {min(recorded)} to {max(recorded)}.")
+    return recorded
 
 
 def _latest_valid(folder: Path, before: int, ranks: CpuGroup) -> tuple[Path, int] | None:
@@ -68,18 +73,28 @@ def _latest_valid(folder: Path, before: int, ranks: CpuGroup) -> tuple[Path, int
     return None
 
 
-def _first_weights(args: Recipe, events: list[Event]) -> tuple[Path | None, int]:
-    """What the run began from: the initial weights, or another run's checkpoint."""
-    first = next(each for each in events if each["event"] in ("start", "resume"))
-    if first["event"] == "start":
+def _find_origin(events: list[Event], recorded: set[int], step: int) -> Event:
+    """The last start before `step` whose weights the recorded steps did not lead to, as with a new `load_path`."""
+    starts = [each for each in events if each["event"] in ("start", "resume")]
+    origin = starts[0]
+    for before, start in itertools.pairwise(starts):
+        if start["step"] < step and (start.get("run") != before.get("run") or start["step"] not in recorded):
+            origin = start
+    return origin
+
+
+def _first_weights(args: Recipe, origin: Event) -> tuple[Path | None, int]:
+    """What the run began from: the initial weights, or a checkpoint that may be another run's."""
+    if origin["event"] == "start":
         return None, 0
-    given = args.checkpoint.load_path or first.get("checkpoint")
-    path = local_path(given, "checkpoint.load_path") if given else None
-    if path is None or not path.is_dir() or read_about(path)["step"] != first["step"]:
-        began = f"The run began from {first.get('checkpoint')} at step {first['step']}"
-        problem = f"{began}, and has no valid checkpoint of its own before the step."
-        raise UserError(f"{problem} Say where that one is now: checkpoint.load_path=FOLDER")
-    return path, first["step"]
+    for given in filter(None, (args.checkpoint.load_path, origin.get("checkpoint"))):
+        path = local_path(given, "checkpoint.load_path")
+        lineage, step = read_lineage(path)
+        if (lineage.run, step) == (origin.get("run"), origin["step"]):
+            return path, step
+    began = f"The run went on from {origin.get('checkpoint')} at step {origin['step']}"
+    problem = f"{began}, and has no valid checkpoint of its own before the step."
+    raise UserError(f"{problem} Say where that one is now: checkpoint.load_path=FOLDER")
 
 
 def _find_starts(events: list[Event], steps: range) -> dict[int, Event]:

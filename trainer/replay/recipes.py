@@ -48,8 +48,8 @@ def without_traces(recipe: Recipe, history: History, scratch: Scratch) -> Recipe
     """All ranks call this together."""
     args = copy.deepcopy(recipe)
     args.output_dir = str(scratch.path)
-    args.callbacks = scratch.redirect(args.callbacks)
-    args.task = scratch.redirect(args.task)
+    args.callbacks = scratch.redirect(args.callbacks, models_too=True)  # A callback may have saved that model.
+    args.task = scratch.redirect(args.task, models_too=False)  # A teacher is only read, and may be large.
     if scratch.within_run(cache_folder(args)) is not None:
         args.data.cache_dir = str(scratch.path / "cache")
     args.checkpoint.load_path = str(history.checkpoint) if history.checkpoint else None

@@ -5,11 +5,14 @@ import gc
 import itertools
 import json
 import math
+import traceback
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from trainer.base import BaseTrainer
 from trainer.config import Recipe
 from trainer.data.row import printable
+from trainer.errors import UserError, one_line
 from trainer.parallel.distributed import DistContext
 from trainer.replay.compare import CHANCE_FACTOR, NAMES, Difference, Standard, other_bits
 from trainer.replay.examples import score_examples
@@ -25,9 +28,22 @@ FEWEST_DRAWS, FEWEST_SAMPLES = 3, 6
 """For measuring chance: the steps are taken this many more times, and until there are this many figures."""
 
 
+@contextmanager
+def _failing_without_verdict() -> Iterator[None]:
+    """Python would exit with 1, which says that a step differs. A callback's `sys.exit()` would say that none does."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        cause = told[0] if (told := one_line(error)) else traceback.format_exc().rstrip()
+        raise UserError(f"The replay failed, so it says nothing about the run.\n{cause}") from None
+
+
 class Replay:
     """All ranks call each method together, and `say` the same."""
 
+    @_failing_without_verdict()
     def __init__(self, args: Recipe, step: int, world: DistContext, say: Callable[[str], None]) -> None:
         self.args = args
         self.step = step
@@ -37,6 +53,7 @@ class Replay:
         self.standard = Standard()
         self.replayed: dict[int, StepRecord] = {}
 
+    @_failing_without_verdict()
     def run(self) -> Difference | None:
         """The first step that differs from the record, if one does."""
         history, standard = self.history, self.standard

@@ -1,5 +1,6 @@
 """The temporary folder that takes the run folder's place."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Iterator
@@ -9,8 +10,10 @@ from typing import TypeVar, cast
 
 from trainer.errors import UserError
 from trainer.parallel.distributed import CpuGroup
-from trainer.run.folder import EVENTS
+from trainer.run.folder import EVENTS, RESERVED
 from trainer.storage import atomic
+
+logger = logging.getLogger("surefoot")
 
 T = TypeVar("T")
 
@@ -25,16 +28,19 @@ class Scratch:
         self.ranks = ranks
         self._spellings = (Path(os.path.abspath(run)), self.run)
         self._given = str(run)
+        self._copied: set[Path] = set()
 
-    def redirect(self, value: T) -> T:
+    def redirect(self, value: T, models_too: bool) -> T:
         """Paths into the run folder, such as `${output_dir}/samples`, follow it. All ranks call this together."""
         if isinstance(value, dict):
-            return cast(T, {key: each if key == "_target_" else self.redirect(each) for key, each in value.items()})
+            moved = {key: self.redirect(each, models_too) for key, each in value.items() if key != "_target_"}
+            return cast(T, value | moved)
         if isinstance(value, list):
-            return cast(T, [self.redirect(each) for each in value])
+            return cast(T, [self.redirect(each, models_too) for each in value])
         if isinstance(value, str) and self._is_path(value) and (inner := self.within_run(value)) is not None:
-            if any((self.run / inner / name).is_file() for name in ("config.json", "adapter_config.json")):
-                return value  # a model, which is only read
+            is_model = any((self.run / inner / name).is_file() for name in ("config.json", "adapter_config.json"))
+            if is_model and (not models_too or inner.parts[:1] == ("checkpoints",)):
+                return value
             self.ranks.run_on_rank0(lambda: self._copy(inner))
             return cast(T, str(self.path / inner))
         return value
@@ -58,16 +64,31 @@ class Scratch:
 
     def _copy(self, inner: Path) -> None:
         source, target = self.run / inner, self.path / inner
-        if not inner.parts or inner.parts[0] in ("checkpoints", ".lock") or target.exists():
+        if inner.parts[:1] in (("checkpoints",), (".lock",)) or inner in self._copied:
             return
+        self._copied.add(inner)
         if source.parent.is_dir():
             target.parent.mkdir(parents=True, exist_ok=True)
         if source.is_dir():
-            target.mkdir()
-        files = [each for each in (source, *source.rglob("*")) if each.is_file()]
-        if sum(each.stat().st_size for each in files) <= LARGEST_COPY:
-            for file in files:
-                _copy_file(file, self.path / file.relative_to(self.run))
+            target.mkdir(exist_ok=True)
+        files, size = [], 0
+        for file in self._files_at(source):
+            files.append(file)
+            size += file.stat().st_size
+            if size > LARGEST_COPY:
+                advice = "If your code reads it, copy it out of the run folder and name that copy."
+                logger.warning(f"{source} is too large to copy, so the replay goes without what it holds. {advice}")
+                return
+        for file in files:
+            _copy_file(file, self.path / file.relative_to(self.run))
+
+    def _files_at(self, source: Path) -> Iterator[Path]:
+        """Of the run folder itself, only those that are not the run's own."""
+        tops = [source]
+        if source == self.run:
+            tops = [each for each in source.iterdir() if each.name not in (*RESERVED, ".lock")]
+        for top in tops:
+            yield from filter(Path.is_file, [top] if top.is_file() else top.rglob("*"))
 
 
 @contextmanager
