@@ -1,6 +1,8 @@
 """Write the data that some recipes in configs/ read.
 
 python scripts/make_data.py shapes data/shapes
+python scripts/make_data.py digits data/digits
+python scripts/make_data.py reaching examples/reaching
 python scripts/make_data.py preferences data/preferences --source data/gsm8k
 python scripts/make_data.py shakespeare data/shakespeare --source input.txt
 """
@@ -8,7 +10,7 @@ python scripts/make_data.py shakespeare data/shakespeare --source input.txt
 import argparse
 import json
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 COLOURS = ("red", "green", "blue", "orange", "purple")
@@ -39,6 +41,40 @@ def write_shapes(out: Path) -> None:
         write_rows(out / f"{split}.jsonl", rows)
 
 
+def write_digits(out: Path) -> None:
+    """scikit-learn's 1,797 handwritten digits of 8 x 8 pixels, in a folder for each class. Every fifth is held out."""
+    from PIL import Image
+
+    try:
+        from sklearn.datasets import load_digits
+    except ImportError:
+        raise SystemExit("The digits come with scikit-learn. Run: pip install scikit-learn") from None
+    digits = load_digits()
+    for number, (pixels, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
+        folder = out / ("train" if number % 5 else "test") / str(digit)
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((pixels * 255 / 16).round().astype("uint8")).save(folder / f"{number}.png")
+
+
+def write_reaching(out: Path) -> None:
+    """A scripted hand goes to a goal, curving left or right at random. It observes both places, in millimetres."""
+    draw = random.Random(0)
+    for split, count in (("train", 128), ("test", 16)):
+        episodes = []
+        for _ in range(count):
+            hand, goal = (complex(draw.randint(200, 800), draw.randint(-300, 300)) for _ in range(2))
+            curve = draw.choice([-0.5j, 0.5j])
+            observations, actions = [], []
+            while not actions or abs(goal - hand) > 5:
+                move = (goal - hand) * (1 + curve) / 2
+                move *= min(1, 40 / max(1, abs(move)))
+                observations.append([round(x) for x in (hand.real, hand.imag, goal.real, goal.imag)])
+                actions.append([round(move.real), round(move.imag)])
+                hand += complex(*actions[-1])
+            episodes.append({"observations": observations, "actions": actions})
+        write_rows(out / f"{split}.jsonl", episodes)
+
+
 def write_preferences(out: Path, gsm8k: Path) -> None:
     """GSM8K's answers, each against a copy that ends in a wrong number."""
     draw = random.Random(0)
@@ -59,19 +95,20 @@ def write_shakespeare(out: Path, source: Path) -> None:
     (out / "val.txt").write_bytes(text[len(text) * 9 // 10 :])
 
 
-def write_rows(path: Path, rows: Iterable[dict[str, str]]) -> None:
+def write_rows(path: Path, rows: Iterable[Mapping[str, object]]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kind", choices=["shapes", "preferences", "shakespeare"])
+    without_source = {"shapes": write_shapes, "digits": write_digits, "reaching": write_reaching}
+    parser.add_argument("kind", choices=[*without_source, "preferences", "shakespeare"])
     parser.add_argument("out", type=Path, help="the folder to write")
     parser.add_argument("--source", type=Path, help="GSM8K's folder, or the Shakespeare text")
     options = parser.parse_args()
-    if options.kind == "shapes":
-        write_shapes(options.out)
+    if options.kind in without_source:
+        without_source[options.kind](options.out)
     elif options.source is None or not options.source.exists():
         parser.error(f"{options.kind} needs a --source that exists")
     else:
