@@ -6,10 +6,11 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Callable, Mapping
-from typing import Protocol
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol, TypeGuard
 
 import numpy as np
+import torch.utils.data
 
 from trainer.config.data import DataSource
 from trainer.config.schema import Recipe
@@ -41,7 +42,19 @@ class Subset:
         return len(self.numbers)
 
 
-Dataset = MapDataset | Stream
+Dataset = MapDataset | Iterable[object] | Stream
+
+
+def is_iterable(dataset: object) -> TypeGuard[Iterable[object]]:
+    """Whether it can only be read in order. torch's `IterableDataset` inherits a `__getitem__` that raises."""
+    unusable = torch.utils.data.Dataset.__getitem__
+    is_indexed = hasattr(dataset, "__len__") and getattr(type(dataset), "__getitem__", unusable) is not unusable
+    return isinstance(dataset, Iterable) and not is_indexed
+
+
+def check_has_items(dataset: MapDataset) -> None:
+    if not hasattr(dataset, "__len__") or not len(dataset):
+        raise UserError("build_dataset must return a data set that has a length and at least one item, or is iterable.")
 
 
 def open_dataset(args: Recipe, spec: DataSource, encoding: Encoding, *, train: bool) -> "IndexedDataset | Stream":
@@ -62,6 +75,11 @@ def open_dataset(args: Recipe, spec: DataSource, encoding: Encoding, *, train: b
 def check_same_data(datasets: list[object], gather: Callable[[list[str]], list[list[str]]]) -> None:
     """Each rank takes its part of one order, so a node with another copy of a file would drop and repeat examples."""
     _check_same_whole(datasets)
+    if is_iterable(datasets[0]) and any(dataset is datasets[0] for dataset in datasets[1:]):
+        raise UserError(
+            "`build_dataset` returned the same iterable object for training and for evaluation, which would move its "
+            "place. Make a new one in each call."
+        )
     found = gather([dataset.fingerprint for dataset in datasets if isinstance(dataset, (IndexedDataset, Stream))])
     if odd := next((rank for rank, theirs in enumerate(found) if theirs != found[0]), None):
         raise UserError(

@@ -12,12 +12,11 @@ from fractions import Fraction
 import numpy as np
 
 from trainer.config.schema import Recipe
-from trainer.data.datasets import IndexedDataset, MapDataset, Subset, as_example
+from trainer.data.datasets import IndexedDataset, MapDataset, Subset, as_example, check_has_items
 from trainer.data.encoding import Tally
 from trainer.data.example import Example
 from trainer.data.file_hashes import hash_json
 from trainer.data.order import permutation
-from trainer.errors import UserError
 
 logger = logging.getLogger("surefoot")
 
@@ -36,8 +35,7 @@ def choose_held_out(rows: np.ndarray, fraction: float, seed: int) -> np.ndarray:
 
 def take_side(whole: MapDataset, args: Recipe, train: bool) -> "CachedSide | Side":
     """The examples to train on, or those that are held out."""
-    if not len(whole):
-        raise UserError("build_dataset returned a data set with no items.")
+    check_has_items(whole)
     fraction, seed = args.data.eval_fraction, args.train.seed
     sources = [each.store.rows for each in whole.stores] if isinstance(whole, IndexedDataset) else [_rows(whole, args)]
     held_out = [choose_held_out(rows, fraction, seed) for rows in sources]

@@ -1,31 +1,27 @@
 """The loader: one rank's part of each step, and a position that any number of ranks can go on from."""
 
 import copy
-import functools
-import mmap
-import multiprocessing
-import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from trainer.config.schema import Recipe
-from trainer.data.datasets import Dataset
+from trainer.data.datasets import Dataset, MapDataset, is_iterable
 from trainer.data.encoding import Tally
 from trainer.data.example import Batch, Example
 from trainer.data.held_out import take_side
+from trainer.data.iterable.steps import IterableSteps
+from trainer.data.loader_workers import LoaderPass, unchanged
 from trainer.data.local_sequences import Cut, Gather, Position
 from trainer.data.steps import IndexedSteps
 from trainer.data.streaming import Stream, StreamedSteps
-from trainer.data.workers import serve_parent, signals_held
 from trainer.device import gpu_count
 from trainer.errors import UserError
 from trainer.progress import note_progress
@@ -55,6 +51,7 @@ class MicroBatch:
 
 
 Prepare = Callable[[list[list[Example]]], list[MicroBatch]]
+Steps = IndexedSteps | StreamedSteps | IterableSteps
 
 
 @dataclass
@@ -83,7 +80,8 @@ class StepLoader(StatefulDataLoader):
     not committed, so a look at the data or an interrupted step costs the run no batch.
 
     The state is an epoch and a count of sequences, which comes along with each batch. torchdata's own snapshots are
-    of each worker, and could not be resumed with another number of workers or ranks.
+    of each worker, and could not be resumed with another number of workers or ranks. Only a user's iterable data set
+    is tied to those: its state is under the key `iterable`, and is each rank's own.
     """
 
     def __init__(
@@ -106,20 +104,25 @@ class StepLoader(StatefulDataLoader):
         """
         if args.train.exact and cut is None:
             raise args.error("train.exact", "needs the loader of `BaseTrainer.build_dataloader`.")
-        if args.data.eval_fraction and not isinstance(dataset, Stream):
-            dataset = take_side(dataset, args, train)
         self.examples = dataset
         self.train = train
         self.max_seq_len = max_seq_len
         self.prepare = prepare
         self.cut = cut
-        self.steps: IndexedSteps | StreamedSteps
+        self.steps: Steps
         workers = args.data.num_workers if num_workers is None else num_workers
         if isinstance(dataset, Stream):
             self.steps = StreamedSteps(dataset, args.train.global_batch_size, rank, ranks)
             workers = min(workers, 1)  # a lane's next step depends on its last
+        elif is_iterable(dataset):
+            if gather is None and ranks > 1:
+                raise UserError("An iterable data set needs the loader of `BaseTrainer.build_dataloader`.")
+            self.steps = IterableSteps(dataset, args, rank, ranks, workers, train, gather or (lambda own: [own]))
+            workers = 0  # They run the data set. Its steps are made here, since the ranks must agree on them.
         else:
-            self.steps = IndexedSteps(dataset, args, max_seq_len, rank, ranks, train)
+            indexed = cast(MapDataset, dataset)
+            self.examples = indexed = take_side(indexed, args, train) if args.data.eval_fraction else indexed
+            self.steps = IndexedSteps(indexed, args, max_seq_len, rank, ranks, train)
         self.fingerprint: str = self.steps.fingerprint
         self.position: Position = {"epoch": 0, "position": 0}
         """After the last step that was handed out."""
@@ -134,7 +137,7 @@ class StepLoader(StatefulDataLoader):
             super().__init__(
                 self._local_batches,
                 batch_size=None,
-                collate_fn=_unchanged,
+                collate_fn=unchanged,
                 num_workers=workers,
                 multiprocessing_context="fork" if workers else None,
                 pin_memory=gpu_count() > 0,
@@ -147,7 +150,10 @@ class StepLoader(StatefulDataLoader):
         return self.position["epoch"]
 
     def start_epoch(self, epoch: int) -> None:
-        self._move_to({"epoch": epoch, "position": 0})
+        if isinstance(self.steps, IterableSteps):
+            self._move_to(self.steps.epoch_start(epoch, self.position))
+        else:
+            self._move_to({"epoch": epoch, "position": 0})
 
     def next(self) -> LocalBatch:
         """The step at the committed position. The epoch must have one left."""
@@ -173,13 +179,21 @@ class StepLoader(StatefulDataLoader):
             self._move_to(self._committed)
 
     def count_steps(self, epochs: int) -> int | None:
-        """The steps in the first `epochs` epochs; None for a stream, whose one epoch never ends."""
-        return self.steps.count_steps(epochs) if isinstance(self.steps, IndexedSteps) else None
+        """The steps in the first `epochs` epochs; None for a stream, and for an iterable data set with no length."""
+        return None if isinstance(self.steps, StreamedSteps) else self.steps.count_steps(epochs)
+
+    @property
+    def readers(self) -> dict[str, int] | None:
+        """The `ranks` and `workers` on which the order of an iterable data set may depend. Other data's does not."""
+        steps = self.steps
+        return {"ranks": steps.ranks, "workers": steps.workers} if isinstance(steps, IterableSteps) else None
 
     def __len__(self) -> int:
-        if not isinstance(self.steps, IndexedSteps):
+        if isinstance(self.steps, IndexedSteps):
+            return -(-self.steps.count_sequences(self.epoch) // self.steps.batch_size)
+        if (steps := self.count_steps(1)) is None:
             raise TypeError("a stream has no length")
-        return -(-self.steps.count_sequences(self.epoch) // self.steps.batch_size)
+        return steps
 
     def is_past_the_end(self) -> bool:
         """Whether no step is left in the epoch, as where a resume finds fewer examples than there were."""
@@ -195,19 +209,13 @@ class StepLoader(StatefulDataLoader):
         self._local_batches.start = self.position if self.train else {"epoch": 0, "position": 0}
         if isinstance(self.steps, IndexedSteps):
             self.steps.plan(self._local_batches.start["epoch"])  # once, for all the workers to inherit
-        dismissed = mmap.mmap(-1, 1)  # A byte that the workers share with this process.
-        self.worker_init_fn = functools.partial(_start_worker, os.getpid(), dismissed)
-        others = set(multiprocessing.active_children())
-        with signals_held():
-            items = [super().__iter__()]  # In a list, so that stopping can drop the last reference to it.
+        if isinstance(self.steps, IterableSteps):
+            self.steps.aloud = True
+        items: LoaderPass[tuple[LocalBatch, _Sealed]] = LoaderPass(self, super().__iter__)
         super().load_state_dict({})  # The base class lets go of the iterator.
-        workers = set(multiprocessing.active_children()) - others
-        # Runs at exit too, before multiprocessing waits for workers that ignore its SIGTERM.
-        self._stop_pass = stop = Finalize(None, _stop_workers, (items, workers, dismissed), exitpriority=20)
+        self._stop_pass = stop = items.stop
         try:
-            while (item := next(items[0], None)) is not None:
-                if isinstance(item, UserError):
-                    raise item
+            while (item := items.next()) is not None:
                 local_batch, (self.position, self._tally) = item[0], item[1].contents
                 yield local_batch
                 if not stop.still_active():
@@ -216,7 +224,7 @@ class StepLoader(StatefulDataLoader):
             stop()
 
     def state_dict(self) -> Position:
-        """The position after the last step that was handed out, as JSON's types."""
+        """The position after the last step that was handed out, as JSON's types but for the key `iterable`."""
         return {"version": STATE_VERSION, **copy.deepcopy(self.position)}
 
     def load_state_dict(self, state_dict: Position | list[Position]) -> None:
@@ -229,6 +237,9 @@ class StepLoader(StatefulDataLoader):
         position: Position = {"epoch": states[0]["epoch"], "position": states[0]["position"]}
         if lanes := {number: lane for state in states for number, lane in state.get("lanes", {}).items()}:
             position["lanes"] = lanes
+        if "iterable" in states[0] and isinstance(self.steps, IterableSteps):
+            position["iterable"] = states[self.steps.rank % len(states)]["iterable"]
+            self.steps.check_layout(position["iterable"])
         self._move_to(position)
 
     def close(self) -> None:
@@ -255,7 +266,7 @@ class _Sealed:
 
 
 class _LocalBatches(IterableDataset[tuple[LocalBatch, _Sealed] | UserError]):
-    def __init__(self, steps: IndexedSteps | StreamedSteps, prepare: Prepare, cut: Cut | None) -> None:
+    def __init__(self, steps: Steps, prepare: Prepare, cut: Cut | None) -> None:
         self.steps, self.prepare, self.cut = steps, prepare, cut
         self.start: Position = {}
 
@@ -276,7 +287,7 @@ class _LocalBatches(IterableDataset[tuple[LocalBatch, _Sealed] | UserError]):
                     _Sealed((local.state, local.tally)),
                 )
         except UserError as error:
-            yield UserError(str(error))  # raised in a worker, it would reach the user wrapped in a traceback
+            yield UserError(str(error))
 
     def _prepare_one(self, examples: list[Example]) -> MicroBatch:
         micro_batches = prepare_seeded(self.prepare, [examples])
@@ -290,21 +301,3 @@ def prepare_seeded(prepare: Prepare, sequences: list[list[Example]]) -> list[Mic
     """Whatever users' code draws in there follows from the examples, and leaves the run's generators alone."""
     with seeded("prepare", *(example.seed for sequence in sequences for example in sequence)):
         return prepare(sequences)
-
-
-def _unchanged(item: object) -> object:
-    return item
-
-
-def _start_worker(parent: int, dismissed: mmap.mmap, worker: int) -> None:
-    serve_parent(parent, lambda: bool(dismissed[0]))
-
-
-def _stop_workers(iterator: list[object], workers: set[BaseProcess], dismissed: mmap.mmap) -> None:
-    """torch ends the workers when their iterator is dropped, but a traceback may hold it, and ours ignore SIGTERM."""
-    iterator.clear()
-    dismissed[0] = 1
-    for worker in workers:
-        worker.join(timeout=5)
-        worker.kill()  # Not at once, since torch raises an error when a worker of a live iterator is killed.
-        worker.join()

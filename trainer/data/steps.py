@@ -10,7 +10,7 @@ import numpy as np
 
 from trainer.config.schema import Recipe
 from trainer.data.cache import cache_folder
-from trainer.data.datasets import IndexedDataset, MapDataset, as_example
+from trainer.data.datasets import IndexedDataset, MapDataset, as_example, check_has_items
 from trainer.data.epochs import count_each, mixture_period, most_epochs
 from trainer.data.example import Example
 from trainer.data.file_hashes import hash_json
@@ -35,8 +35,7 @@ def no_full_step(args: Recipe, sequences: int, epoch: int) -> UserError:
 
 class IndexedSteps:
     def __init__(self, dataset: MapDataset, args: Recipe, max_seq_len: int, rank: int, ranks: int, train: bool) -> None:
-        if not hasattr(dataset, "__len__") or not len(dataset):
-            raise UserError("build_dataset must return a data set that has a length and at least one item.")
+        check_has_items(dataset)
         self.args, self.train = args, train
         self.dataset, self.max_seq_len, self.rank, self.ranks = dataset, max_seq_len, rank, ranks
         self.batch_size, self.seed = args.train.global_batch_size, args.train.seed

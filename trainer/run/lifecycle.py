@@ -84,7 +84,8 @@ class Run:
         elif self.requests.take("save") or ending or replace:
             self.saves.save(background=self.args.checkpoint.save_async and not ending and not replace)
         elif self.state.global_step == self.first_step:
-            self.checkpoints.states["callbacks"].state_dict()  # What cannot be saved should fail now, not in hours.
+            for name in ("callbacks", "data"):  # What cannot be saved should fail now, not in hours.
+                self.checkpoints.states[name].state_dict()
         self.saves.finish(block=False)
 
     def reason_to_end(self) -> tuple[str, str] | None:
@@ -122,6 +123,8 @@ class Run:
         layout = {"ranks": self.world.size, "precision": arithmetic.precision}
         details = {**layout, "run": self.provenance.lineage.run, "config_sha256": self.folder.recipe_checksum()}
         details["data_fingerprint"] = self.provenance.data_fingerprint
+        if readers := getattr(self.loader, "readers", None):
+            details["readers"] = readers
         details["inputs"] = inputs
         details["arithmetic"] = asdict(arithmetic)
         details["settings"] = step_settings(self.args)
