@@ -12,7 +12,7 @@ from tests.architectures import ARCHITECTURES, build
 from tests.ranks import run_on_ranks
 from tests.runs import lines, recipe, write_rows
 from tests.tasks.inputs import write_inputs
-from trainer import BaseTrainer, UserError
+from trainer import UserError, build_trainer
 from trainer.cli.main import main
 from trainer.config import to_yaml
 from trainer.plan.devices import find_device
@@ -38,7 +38,7 @@ def command(args, folder, capsys, *words):
 def measure_peak(args):
     """Of a real run, as the allocator reports it to torch's profiler."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        BaseTrainer(args).train()
+        build_trainer(args).train()
     events, waiting = [], list(profiler.profiler.kineto_results.experimental_event_tree())
     while waiting:
         event = waiting.pop()

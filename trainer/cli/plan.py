@@ -12,7 +12,11 @@ from trainer.plan.devices import Device, find_device
 from trainer.plan.estimate import Estimate, estimate
 from trainer.run.processes import Crash
 
-PHASES = {"forward": "the forward pass", "backward": "the backward pass"}
+PHASES = {
+    "representing": "the pass for representations",
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+}
 
 
 def run(options: argparse.Namespace) -> int:
@@ -42,14 +46,16 @@ def _report(found: Estimate, device: Device, fits: bool | None) -> Iterator[str]
     yield f"Ranks        {found.world_size} x {device.name}, {found.precision}{layout}"
     yield f"Parameters   {found.parameters:,} ({found.trained_parameters:,} trained)"
     yield f"Steps        {known(found.steps)}"
-    yield f"Tokens       {known(found.tokens)}"
-    yield f"Passes       up to {found.passes_per_step} in a step, of up to {found.tokens_per_pass:,} tokens"
+    yield f"{found.unit.title():13}{known(found.tokens)}"
+    yield f"Passes       up to {found.passes_per_step} in a step, of up to {found.tokens_per_pass:,} {found.unit}"
     yield f"Checkpoint   {_size(found.checkpoint_bytes)}"
     yield f"Export       {_size(found.export_bytes)}"
     yield "\nMemory of each rank"
     yield f"  weights      {_size(found.weight_bytes_per_rank):>11}"
     yield f"  gradients    {_size(found.gradient_bytes_per_rank):>11}"
     yield f"  optimizer    {_size(found.optimizer_bytes_per_rank):>11}"
+    if found.ema_bytes_per_rank:
+        yield f"  EMA          {_size(found.ema_bytes_per_rank):>11}"
     yield f"  activations  {_size(found.activation_bytes_per_rank):>11}"
     when = PHASES.get(found.peak_phase, "the update")
     yield f"  peak         {_size(found.peak_bytes_per_rank):>11}  in {when}, with temporary tensors"

@@ -73,17 +73,28 @@ def _options(
     kept = made.get("train.keep_gathered", args.train.keep_gathered)
     if ranks > 1 and (last.parameters <= LARGEST_KEPT_GATHERED["cuda"] if kept is None else kept):
         yield {"train.keep_gathered": False}
-    if last.examples_per_pass > 1 and made.get("train.micro_batch_size", args.train.micro_batch_size) != 1:
+    if last.unit == "examples":
+        if last.examples_per_pass > 1:
+            yield {"train.micro_batch_size": _fitting_size(last, room)}
+    elif last.examples_per_pass > 1 and made.get("train.micro_batch_size", args.train.micro_batch_size) != 1:
         yield {"train.micro_batch_size": 1}
     if not made.get("train.activation_checkpointing", args.train.activation_checkpointing):
         yield {"train.activation_checkpointing": True}
     if grow and last.state_bytes > last.activation_bytes_per_rank:
         yield {"--world-size": ranks * 2}
+    if last.unit == "examples":
+        return
     if grow:
         more = {"--world-size": ranks * 2} if last.layout["shard"] % 2 else {}
         yield {**more, "parallel.context": last.layout.get("context", 1) * 2}
     if last.max_seq_len > 256:
         yield {"data.max_seq_len": last.max_seq_len // 2}
+
+
+def _fitting_size(last: Estimate, room: int) -> int:
+    """The largest power of two that should fit. One image at a time would be slow, and would ruin BatchNorm."""
+    share = (room - last.state_bytes) / max(1, last.peak_bytes_per_rank - last.state_bytes)
+    return 2 ** (max(1, int(last.examples_per_pass * share)).bit_length() - 1)
 
 
 def _try(args: Recipe, ranks: int, device: Device, changes: dict[str, int]) -> tuple[Trial, Estimate] | None:

@@ -20,10 +20,12 @@ from trainer.forward.experts import expert_layers
 from trainer.model.dropout import switch_off_attention_dropout
 from trainer.optim.gradients import Gradients
 from trainer.plan.devices import Device
+from trainer.plan.global_batch import with_whole_batch
 from trainer.plan.memory import Memory, bytes_of
 from trainer.plan.stand_ins import StandIns
 from trainer.plan.workload import Workload, count_tokens, find_workload
 from trainer.run.processes import run_apart
+from trainer.step.buffers import persistent_buffers
 from trainer.step.micro_batches import Step
 
 
@@ -37,10 +39,13 @@ class Estimate:
     weight_bytes_per_rank: int
     gradient_bytes_per_rank: int
     optimizer_bytes_per_rank: int
+    ema_bytes_per_rank: int
     activation_bytes_per_rank: int
     peak_bytes_per_rank: int
     peak_phase: str
     steps: int | None
+    unit: str
+    """What `tokens` and `tokens_per_pass` count: "tokens", or "examples" where there is no text."""
     tokens: int | None
     max_seq_len: int
     passes_per_step: int
@@ -54,7 +59,8 @@ class Estimate:
     @property
     def state_bytes(self) -> int:
         """What no smaller batch would save."""
-        return self.weight_bytes_per_rank + self.gradient_bytes_per_rank + self.optimizer_bytes_per_rank
+        training = self.gradient_bytes_per_rank + self.optimizer_bytes_per_rank + self.ema_bytes_per_rank
+        return self.weight_bytes_per_rank + training
 
 
 def estimate(args: Recipe, ranks: int, device: Device) -> Estimate:
@@ -83,18 +89,24 @@ def _dry_run(args: Recipe, ranks: int, device: Device) -> Estimate:
         if not stand_ins.no_data:
             raise
         problem = f"made-up tokens do not suit this trainer ({traceback.format_exception_only(error)[-1].strip()})"
-        raise UserError(f"{stand_ins.no_data}, and {problem}. Set data.train to a sample of the data.") from None
+        way = "Set data.train to a sample of the data, or give the trainer a method `largest_example`."
+        raise UserError(f"{stand_ins.no_data}, and {problem}. {way}") from None
 
     parameters = list(trainer.model.parameters())
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     states = [value for state in trainer.optimizer.state.values() for value in state.values()]
     models = [trainer.model, *(frozen.model for frozen in trainer.frozen.values())]
     weights = [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
-    saved = [*(trained if pretrained else parameters), *(value for value in states if isinstance(value, Tensor))]
+    averages = list(trainer.parallel_model.average.values.values())
+    saved = [*(trained if pretrained else parameters), *(x for x in states if isinstance(x, Tensor)), *averages]
+    buffers = [getattr(*place) for place in persistent_buffers(trainer.model).values()]
     steps, tokens, assumed = _run_length(stand_ins, work)
+    is_language_model = getattr(trainer.model, "main_input_name", None) == "input_ids"  # It runs wholly in bf16.
     if expert_layers(trainer.model):
         assumed.append("Every expert gets as many tokens.")
-    if step.memory.guessed & {"forward", "backward"}:
+    if device.target != "cpu" and trainer.dtype == torch.bfloat16 and not is_language_model:
+        not_modelled.insert(1, "the operations that autocast runs in fp32 on CUDA and in bf16 on a CPU, such as norms")
+    if step.memory.guessed & {"representing", "forward", "backward"}:
         assumed.append("The step branches on values, which a plan lacks: each number is taken as 1, each mask as true.")
     return Estimate(
         parameters=sum(parameter.numel() for parameter in parameters),
@@ -105,16 +117,18 @@ def _dry_run(args: Recipe, ranks: int, device: Device) -> Estimate:
         weight_bytes_per_rank=bytes_of([*weights, *trainer.parallel_model.compute_copies.copies]),
         gradient_bytes_per_rank=bytes_of(trained),
         optimizer_bytes_per_rank=bytes_of(states),
+        ema_bytes_per_rank=bytes_of(averages),
         activation_bytes_per_rank=step.activations,
         peak_bytes_per_rank=step.memory.peak,
         peak_phase=step.memory.peak_phase,
         steps=steps,
+        unit=trainer.speed_unit,
         tokens=tokens,
         max_seq_len=trainer.max_seq_len,
         passes_per_step=work.num_micro_batches,
         tokens_per_pass=work.tokens_per_pass,
         examples_per_pass=work.examples_per_pass,
-        checkpoint_bytes=sum(tensor.numel() * tensor.element_size() for tensor in saved),
+        checkpoint_bytes=sum(tensor.numel() * tensor.element_size() for tensor in saved) + ranks * bytes_of(buffers),
         export_bytes=_export_bytes(trainer),
         assumed=[*stand_ins.notes, *assumed],
         not_modelled=not_modelled,
@@ -137,7 +151,8 @@ class _MeasuredStep:
             Gradients(module.optimizer, trainer.world)  # Zeros, for the update in which an optimizer makes its state.
             module.update()
             step = trainer.step = Step(work.local_batch, 1, trainer.layout, trainer.prepare)
-            module.forward_backward(step, trainer.compute_loss, after_micro_batch=lambda: None)
+            with with_whole_batch(module, work.examples_per_step, dry_run):
+                module.forward_backward(step, trainer.compute_loss, after_micro_batch=lambda: None)
             module.update()
 
     def _enter_phase(self, phase: str) -> None:
@@ -153,21 +168,22 @@ def _run_length(stand_ins: StandIns, work: Workload) -> tuple[int | None, int | 
     trainer, train = stand_ins.trainer, stand_ins.args.train
     if stand_ins.no_data:
         length = work.local_batch.dummy_example.length
-        note = f"{stand_ins.no_data}, so every sequence is {length:,} tokens of text, all of them labelled."
-        return train.max_steps, train.max_steps and train.max_steps * train.global_batch_size * length, [note]
+        return train.max_steps, train.max_steps and train.max_steps * train.global_batch_size * length, []
     steps, tokens, notes = trainer.state.max_steps, count_tokens(trainer), []
-    if work.steps_seen < steps:
+    if work.steps_seen < steps and trainer.speed_unit == "tokens":
         notes.append(f"No later step is heavier than the heaviest of the first {work.steps_seen:,}.")
     if tokens is None:
-        notes.append(f"The run's tokens are scaled up from those of rank 0 in {work.steps_seen:,} step(s).")
+        notes.append(
+            f"The run's {trainer.speed_unit} are scaled up from those of rank 0 in {work.steps_seen:,} step(s)."
+        )
     return steps, round(work.tokens_per_step * steps) if tokens is None else tokens, notes
 
 
 def _export_bytes(trainer: BaseTrainer) -> int:
-    weights = {
-        tensor for tensor in tensors_to_store(trainer.parallel_model).values() if isinstance(tensor, torch.nn.Parameter)
-    }
-    return sum(weight.numel() for weight in weights) * export_dtype(trainer.parallel_model).itemsize
+    tensors = set(tensors_to_store(trainer.parallel_model).values())
+    weights = {tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)}
+    item_size = export_dtype(trainer.parallel_model).itemsize
+    return sum(weight.numel() for weight in weights) * item_size + bytes_of(tensors - weights)
 
 
 def _not_modelled(args: Recipe, device: Device) -> Iterator[str]:

@@ -61,7 +61,9 @@ class Memory(TorchDispatchMode):
             self.resized.add(id(storage))
             return self._count(storage)
 
-        with patch.object(torch.UntypedStorage, "resize_", resize_and_count), self:
+        # A deep copy goes through unset memory, which is fake here, and so could not take a batch's real values.
+        copying = patch.object(Tensor, "__deepcopy__", lambda tensor, memo: tensor.clone())
+        with patch.object(torch.UntypedStorage, "resize_", resize_and_count), copying, self:
             yield
 
     def own_bytes(self) -> int:

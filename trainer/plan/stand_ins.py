@@ -14,8 +14,11 @@ from trainer.data.datasets import Dataset
 from trainer.data.tokenizer import Tokenizer
 from trainer.dry_run import DryRun
 from trainer.errors import UserError
-from trainer.plan.workload import full_examples, missing_data
+from trainer.plan.made_up import make_up_example
+from trainer.plan.workload import missing_data
 from trainer.tasks import find_trainer, new_trainer
+from trainer.tasks.image_classification import ImageClassificationTrainer
+from trainer.tasks.problem_types import MULTI, REGRESSION
 from trainer.tasks.sequence_classification import SequenceClassificationTrainer
 from trainer.tasks.vision_language import VisionLanguageTrainer
 
@@ -44,13 +47,19 @@ class StandIns:
             if not knows_vocabulary or isinstance(self.trainer, VisionLanguageTrainer):
                 raise
         self.no_data = self.no_data or "There is no tokenizer to read the data with"
-        return build_tokenizer(replace(self.args, model=replace(model, tokenizer="bytes")))
+        tokenizer = build_tokenizer(replace(self.args, model=replace(model, tokenizer="bytes")))
+        tokenizer.mask_token = tokenizer.pad_token
+        return tokenizer
 
     def build_config(self) -> PreTrainedConfig | None:
         model, task = self.args.model, self.trainer.task
-        if self.no_data and isinstance(self.trainer, SequenceClassificationTrainer) and not task.labels:
-            task.labels = ["0", "1"]
-            self.notes.append("Two classes are assumed. List the real ones in task.labels.")
+        classifies = isinstance(self.trainer, (SequenceClassificationTrainer, ImageClassificationTrainer))
+        if self.no_data and classifies and not task.labels:
+            is_regression = getattr(task, "problem_type", None) == REGRESSION
+            task.labels = ["score"] if is_regression else ["0", "1"]
+            self.notes += [] if is_regression else ["Two classes are assumed. List the real ones in task.labels."]
+        if self.no_data and getattr(task, "problem_type", None) == MULTI:
+            task.multi_hot = True  # or the data would be read to find out
         try:
             return self.kind.build_config(self.trainer)
         except UserError as error:
@@ -75,5 +84,9 @@ class StandIns:
         return self.kind.build_model(self.trainer)
 
     def build_dataset(self, source: DataSource, train: bool) -> Dataset:
-        self.args.data.packing &= not self.no_data
-        return full_examples(self.trainer) if self.no_data else self.kind.build_dataset(self.trainer, source, train)
+        if not self.no_data:
+            return self.kind.build_dataset(self.trainer, source, train)
+        self.args.data.packing, self.args.data.eval_fraction = False, 0.0
+        example, assumption = make_up_example(self.trainer)
+        self.notes.insert(0, f"{self.no_data}, so {assumption}.")
+        return [example] * self.args.train.global_batch_size

@@ -6,14 +6,10 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from trainer.base import BaseTrainer
 from trainer.config import Recipe
 from trainer.data import Example, LocalBatch
 from trainer.data.steps import IndexedSteps
-from trainer.tasks.dpo import FIELDS, SIDES, DpoTrainer
-from trainer.tasks.sequence_classification import SequenceClassificationTrainer
 
 EXAMPLES_TO_SCAN = 20_000
 EXAMPLES_TO_LOAD = 256
@@ -32,20 +28,6 @@ def missing_data(args: Recipe) -> str | None:
     return None
 
 
-def full_examples(trainer: BaseTrainer) -> list[Example]:
-    """One step's worth of the longest examples that the recipe allows."""
-    ids = np.ones(trainer.max_seq_len, dtype=np.int64)
-    fields: dict[str, object] = {"input_ids": ids, "labels": ids}
-    length = len(ids)
-    if isinstance(trainer, DpoTrainer):
-        fields, length = {f"{side}_{name}": ids for side in SIDES for name in FIELDS}, len(SIDES) * length
-    elif isinstance(trainer, SequenceClassificationTrainer):
-        fields["labels"] = 0
-    elif hasattr(trainer.tokenizer, "image_processor"):
-        fields["images"] = []
-    return [Example(fields, length)] * trainer.args.train.global_batch_size
-
-
 @dataclass
 class Workload:
     local_batch: LocalBatch
@@ -53,6 +35,8 @@ class Workload:
     num_micro_batches: int
     tokens_per_pass: int
     examples_per_pass: int
+    examples_per_step: int
+    """The most that rank 0 has."""
     steps_seen: int
     tokens_per_step: float
     """Of rank 0, times the number of ranks."""
@@ -63,8 +47,12 @@ def find_workload(trainer: BaseTrainer) -> Workload:
 
     def cost(group: list[Example]) -> tuple[int, int]:
         lengths = [example.length for example in group]
-        padded = not (trainer.forward and trainer.forward.packed)
-        return max(lengths) * len(lengths) if padded else sum(lengths), max(lengths)
+        if trainer.forward and trainer.forward.packed:
+            return sum(lengths), max(lengths)
+        # An encoder's and a decoder's tokens are padded apart.
+        decoded = [len(example.fields.get("decoder_labels", ())) for example in group]
+        encoded = [length - part for length, part in zip(lengths, decoded, strict=True)]
+        return (max(encoded) + max(decoded)) * len(group), max(lengths)
 
     split = list if trainer.train_dataloader.cut else trainer.split_into_micro_batches
     steps = [groups for sequences in _first_steps(trainer) if (groups := split(sequences))]
@@ -80,7 +68,8 @@ def find_workload(trainer: BaseTrainer) -> Workload:
     heaviest = max(groups, key=cost)
     tokens = sum(example.length for groups in steps for group in groups for example in group)
     per_step = tokens * trainer.layout.data_ranks / len(steps)
-    return Workload(local_batch, max(map(len, steps)), cost(heaviest)[0], len(heaviest), len(steps), per_step)
+    examples = max(sum(map(len, groups)) for groups in steps)
+    return Workload(local_batch, max(map(len, steps)), cost(heaviest)[0], len(heaviest), examples, len(steps), per_step)
 
 
 def count_tokens(trainer: BaseTrainer) -> int | None:
