@@ -36,6 +36,7 @@ AUTO_CLASSES = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
+WITHOUT_TASK_TYPE = ("AutoModelForImageClassification",)
 WRAPPED = re.compile(r"\.(modules_to_save|original_module)\.")
 PAIR = re.compile(r"(.*)\.lora_([AB])\.weight")
 
@@ -70,7 +71,7 @@ class StoredAdapter:
         if task in ("CAUSAL_LM", None) and is_image_text(config):
             return transformers.AutoModelForImageTextToText
         named = (self.settings.get("auto_mapping") or {}).get("base_model_class") or (config.architectures or [""])[0]
-        names = [AUTO_CLASSES[task]] if task in AUTO_CLASSES else AUTO_CLASSES.values()
+        names = [AUTO_CLASSES[task]] if task in AUTO_CLASSES else [*AUTO_CLASSES.values(), *WITHOUT_TASK_TYPE]
         for auto_class in (getattr(transformers, name) for name in names):
             kind = auto_class._model_mapping.get(type(config), None)
             if kind is not None and (task in AUTO_CLASSES or getattr(kind, "__name__", None) == named):
