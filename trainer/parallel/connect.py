@@ -167,3 +167,6 @@ def _disconnect() -> None:
     # NCCL would wait for the other ranks to do the same, while they wait for this one in a collective.
     if dist.is_initialized() and not (has_failed and dist.get_backend() == "nccl"):
         dist.destroy_process_group()
+    # gloo's threads outlive their group. One that still needs the GIL, to drop the last collective's tensors, would
+    # abort a finished run once the interpreter has begun to shut down. torch offers no way to wait for them.
+    time.sleep(0.2)
