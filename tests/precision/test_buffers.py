@@ -1,5 +1,7 @@
 """Buffers that a forward pass updates, on two ranks of which one is idle at times."""
 
+import os
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -117,6 +119,7 @@ def test_the_export_is_what_was_scored(ranks, home):
 
 
 def count_waits(home):
+    os.environ["LOCAL_RANK"] = "0"  # All simulated tensors are on device 0.
     simulated_device.install()
     counting, found = simulated_device.counting(), []
     begin = At("on_step_begin", 2, lambda _: found.append(counting.__enter__()))

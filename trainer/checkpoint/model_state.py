@@ -15,6 +15,7 @@ from trainer.checkpoint.provenance import Provenance
 from trainer.checkpoint.sources import check_sources
 from trainer.errors import UserError
 from trainer.model.parallel_model import ParallelModel
+from trainer.parallel.buffers import buffer_places, keeping_buffers
 from trainer.parallel.dtensor import to_local
 
 AVERAGE = "ema."
@@ -29,26 +30,37 @@ class ModelState(LayoutAware):
     def state_dict(self) -> SplitState:
         model = self.model
         with model.sharded() as module:
-            referenced = set.intersection(*model.dims.world.all_gather_object(model.weights.still_as_loaded()))
+            unchanged = model.weights.still_as_loaded() - model.unfreezing.thawed
+            referenced = set.intersection(*model.dims.world.all_gather_object(unchanged))
             parameters = dict(module.named_parameters(remove_duplicate=False))
             buffers = {name: value for name, value in module.state_dict().items() if name not in parameters}
             tensors = _stored_parameters(module, referenced)
         check_plain(buffers, "the model")
         frozen = {"sources": model.weights.sources, "sha256": model.digest, "names": sorted(referenced)}
-        return SplitState(buffers, tensors, {"frozen": frozen if referenced else None})
+        needs_source = referenced or (model.lora and model.weights.referenced)
+        about = {"frozen": frozen if needs_source else None, "requires_grad": dict(model.unfreezing.changes)}
+        return SplitState(buffers, tensors, about)
 
     def load_state_dict(self, own: StateDict, checkpoint: Checkpoint) -> None:
         folder, frozen = checkpoint.folder, checkpoint.about["frozen"]
         referenced = set(frozen["names"] if frozen else ())
+        initial, unfreezing = self.model.weights, self.model.unfreezing
         with self.model.sharded() as module:
-            if changed := referenced - self.model.weights.still_as_loaded():
-                problem = f"does not hold {min(changed)}, which was frozen then and has been changed since"
-                raise UserError(f"{folder} {problem}.")
+            unfreezing.begin_run()
+            thawed = unfreezing.thawed
+            self.model.restore_trainable(checkpoint.about.get("requires_grad", {}))
+            if stale := referenced - (initial.still_as_loaded() - thawed):
+                initial.reload([weight for name, weight in module.named_parameters() if name in stale])
+                if changed := referenced - initial.still_as_loaded():
+                    problem = f"does not hold {min(changed)}, which was frozen then and has been changed since"
+                    raise UserError(f"{folder} {problem}.")
             wanted = _stored_parameters(module, referenced)
             _check_shapes(wanted, checkpoint)
             checkpoint.shards.read_into(wanted)
+            _fit_buffers(module, own)
             if unexpected := module.load_state_dict(own, strict=False).unexpected_keys:
                 raise UserError(f"{folder} is of another model: it has the buffer {unexpected[0]}. {START_ANEW}")
+            unfreezing.repeat_set_up()
 
 
 class AverageState(LayoutAware):
@@ -88,15 +100,17 @@ def borrowed_weights(provenance: Provenance, folder: Path) -> Iterator[None]:
     state = provenance.state.state_dict()
     lineage, data_fingerprint, averages = provenance.lineage, provenance.data_fingerprint, model.average.values
     with model.sharded() as module:
-        live = [to_local(each.detach()) for each in (*module.parameters(), *module.buffers())]
-    waiting = [each.to("cpu", copy=True) for each in live]
+        waiting = [to_local(weight.detach()).to("cpu", copy=True) for weight in module.parameters()]
+        changes = dict(model.unfreezing.changes)
     try:
-        model.dims.world.run_on_all_ranks(lambda: load_weights(provenance, folder))
-        yield
+        with keeping_buffers(list(buffer_places(module).values())):
+            model.dims.world.run_on_all_ranks(lambda: load_weights(provenance, folder))
+            yield
     finally:
         with model.sharded():
-            for tensor, value in zip(live, waiting, strict=True):
-                tensor.copy_(value)
+            model.restore_trainable(changes)
+            for weight, value in zip(module.parameters(), waiting, strict=True):
+                to_local(weight.detach()).copy_(value)
         provenance.state.load_state_dict(state)
         provenance.lineage, provenance.data_fingerprint, model.average.values = lineage, data_fingerprint, averages
 
@@ -108,6 +122,15 @@ def _averaged_weights(model: ParallelModel, checkpoint: Checkpoint) -> dict[str,
     return {
         key: weight for key, weight in weights.items() if model.args.ema.enabled and key in checkpoint.shards.stored
     }
+
+
+def _fit_buffers(module: nn.Module, stored: StateDict) -> None:
+    """A forward pass may have made a buffer, or resized it."""
+    device = next(module.parameters()).device
+    for path, (owner, name) in buffer_places(module).items():
+        buffer, value = owner._buffers[name], stored.get(path)
+        if value is not None and (buffer is None or buffer.shape != value.shape):
+            owner._buffers[name] = value.to(device, copy=True)
 
 
 def _stored_parameters(module: nn.Module, referenced: set[str]) -> dict[str, Tensor]:

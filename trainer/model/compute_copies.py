@@ -20,7 +20,15 @@ class ComputeCopies:
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, names: Collection[str] = ()) -> None:
         """`names` are those of the weights to compute with in `dtype`."""
+        self.dtype = dtype
+        self.depth = 0
+        self.renew(model, names)
+
+    def renew(self, model: nn.Module, names: Collection[str]) -> None:
+        """After weights have changed their type."""
+        dtype = self.dtype
         self.masters = [weight for name, weight in model.named_parameters() if name in names and weight.dtype != dtype]
+        self.copies: list[nn.Parameter] = []  # The old ones go first.
         self.copies = [nn.Parameter(master.detach().to(dtype)) for master in self.masters]
         self.mover = _GradientMover()
         for master, copy in zip(self.masters, self.copies, strict=True):
@@ -33,7 +41,6 @@ class ComputeCopies:
             for key, parameter in module._parameters.items()
             if id(parameter) in index
         ]
-        self.depth = 0
 
     @torch.no_grad()
     def refresh(self) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace as replace_fields
 from pathlib import Path
@@ -75,6 +75,8 @@ class Lora:
             raise args.error("model.lora.target_modules", f"is refused by peft: {error}") from None
         for parameter in trained:
             parameter.requires_grad_(True)
+        self.modules_to_save += _with_statistics(model, self.modules_to_save)
+        self._unfrozen_base: list[str] = []
         self.layers: dict[str, Any] = {name: model.get_submodule(name) for name in targets}
         for name, layer in self.layers.items():
             down, up = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
@@ -95,9 +97,27 @@ class Lora:
             problem = f"would leave {frozen[0]} frozen at random values. Add its module to model.lora.train_modules."
             raise self.args.error("model.lora", problem)
 
+    def note_unfrozen(self, weights: Mapping[str, Tensor]) -> None:
+        """All that have been unfrozen in mid-run, by name."""
+        exported = {weight for name in self.modules_to_save for weight in self.model.get_submodule(name).parameters()}
+        self._unfrozen_base = [name for name, each in weights.items() if ".lora_" not in name and each not in exported]
+
+    def check_adapter_is_whole(self) -> None:
+        """Whether an adapter's file would hold all that has been trained."""
+        if self._unfrozen_base:
+            raise UserError(
+                f"{self._unfrozen_base[0].replace('.base_layer.', '.')} has been unfrozen, but an adapter cannot hold "
+                "a weight of its base. Set model.lora.merge=true, or export with --merge, for a whole model."
+            )
+
     @contextmanager
     def switched_off(self) -> Iterator[None]:
         """The model without its adapters, in eval mode and without gradients."""
+        if self._unfrozen_base:
+            raise UserError(
+                f"{self._unfrozen_base[0].replace('.base_layer.', '.')} has been unfrozen, so the model without its "
+                "adapters is no longer the base. Leave it frozen, or name a reference model (for dpo, task.reference)."
+            )
         # Not peft's `enable_adapters`, which also freezes them: FSDP would take that to be for good.
         for layer in self.layers.values():
             layer._disable_adapters = True
@@ -110,6 +130,7 @@ class Lora:
 
     def adapter_tensors(self) -> dict[str, Tensor]:
         """What an adapter's file holds, under peft's names."""
+        self.check_adapter_is_whole()
         tensors = {
             f"{name}.{side}.weight": getattr(layer, side)[ADAPTER].weight
             for name, layer in self.layers.items()
@@ -117,7 +138,7 @@ class Lora:
         }
         for name, layer in self.stored.layers.items() if self.stored else ():
             for key, value in ((f"{name}.lora_A.weight", layer.down), (f"{name}.lora_B.weight", layer.up)):
-                if not tensors[key].requires_grad:  # a frozen one is held rounded to the compute type
+                if tensors[key].dtype != torch.float32:  # One that has never been trained is held rounded.
                     tensors[key] = nn.Parameter(value, requires_grad=False)
         for name in self.modules_to_save:
             tensors |= self.model.get_submodule(name).state_dict(prefix=f"{name}.", keep_vars=True)
@@ -209,6 +230,13 @@ def _modules_to_save(model: nn.Module, patterns: list[str], also: Sequence[str],
         heads = (name for name, child in model.named_children() if child is not model.base_model)
         owners += [name for name in heads if list(model.get_submodule(name).parameters())]
     return [name for name in dict.fromkeys(owners) if not _is_inside(name.rpartition(".")[0], owners)]
+
+
+def _with_statistics(model: nn.Module, modules_to_save: list[str]) -> list[str]:
+    """The other modules whose running statistics change in training, although their weights are frozen."""
+    norms = ((name, each) for name, each in model.named_modules() if isinstance(each, nn.modules.batchnorm._NormBase))
+    changing = [name for name, each in norms if each.track_running_stats and each.training]
+    return [name for name in changing if not _is_inside(name, modules_to_save)]
 
 
 def _find_targets(model: nn.Module, blocks: Sequence[nn.Module], modules_to_save: list[str], args: Recipe) -> list[str]:

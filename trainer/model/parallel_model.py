@@ -1,6 +1,6 @@
 """A model on its ranks: the one owner of which weights are live, whether shards, gathered ones or compute copies."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
@@ -23,9 +23,11 @@ from trainer.model.parallelize import parallelize
 from trainer.model.precision import Precision, plan_precision
 from trainer.model.text_only import unreached_by_text, without
 from trainer.model.trainable import choose_trainable
+from trainer.model.unfreezing import Unfreezing
 from trainer.model.weights import InitialWeights
 from trainer.parallel.buffers import buffer_places, keeping_buffers
 from trainer.parallel.dims import ParallelDims
+from trainer.parallel.fsdp_patches import follow_weights
 from trainer.parallel.gathering import GradSync, KeepUnsharded
 
 ModelForward = CausalForward | ClassifierForward
@@ -66,6 +68,7 @@ class ParallelModel:
         """The type that it computes in."""
         self.precision = Precision()
         self.compute_copies = ComputeCopies(module, self.dtype)
+        self.unfreezing = Unfreezing(self.weights, self.precision)
         self._autocast: Autocast | None = None
         self.grad_syncs: Sequence[GradSync] = []
         self.average = WeightAverage(module, args.ema)
@@ -93,7 +96,10 @@ class ParallelModel:
         self.precision = plan_precision(module, dtype)
         if self.trained:
             self.single_values.attach(module)
+        idle = set(self.unreached)
+        unreached = [name for name, weight in module.named_parameters() if weight in idle]
         self.grad_syncs = parallelize(self.weights, self.blocks, args, self.dims, self.precision)
+        self.unfreezing = Unfreezing(self.weights, self.precision, unreached)
         if isinstance(module, FSDPModule):
             self._fsdp_modules = [each for each in self.module.modules() if isinstance(each, FSDPModule)]
             if not self.trained:  # Its head may be called again in the trained model's backward pass.
@@ -128,8 +134,15 @@ class ParallelModel:
 
     def refresh(self) -> None:
         """Make the next forward pass see the master weights as they are now."""
-        self._reshard()
+        self._settle()
         self.compute_copies.refresh()
+
+    def restore_trainable(self, changes: Mapping[str, bool]) -> None:
+        """Freeze and unfreeze as a checkpoint has it, before its values are loaded."""
+        self._settle()
+        if changes or self.unfreezing.changes:
+            self.unfreezing.restore(changes)
+            self._follow_weights()
 
     def running(self, micro_batch: int, num_micro_batches: int) -> AbstractContextManager[None]:
         """For one micro-batch's forward and backward pass. Gradients may be reduced only in a step's last."""
@@ -175,9 +188,23 @@ class ParallelModel:
     @contextmanager
     def sharded(self) -> Iterator[nn.Module]:
         """For reading or changing weights: at both ends, the parameters are this rank's shards of the masters."""
-        self._reshard()
+        self._settle()
         yield self.module
+        self._settle()
+
+    def _settle(self) -> None:
         self._reshard()
+        if self.trained and not self.compute_copies.depth and self.unfreezing.follow():
+            self._follow_weights()
+
+    def _follow_weights(self) -> None:
+        """After some have been frozen or unfrozen, which may have changed their type."""
+        for module in self._fsdp_modules:
+            follow_weights(module)
+        if not self._fsdp_modules:
+            self.compute_copies.renew(self.module, self.precision.computed_narrow)
+        if self.lora:
+            self.lora.note_unfrozen({name: self.unfreezing.weights[name] for name in sorted(self.unfreezing.thawed)})
 
     def _reshard(self) -> None:
         """Drop the whole weights that a forward pass with no backward pass leaves behind, before they go stale."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,8 @@ from trainer.model.fresh import allocate, fresh_weights, replace
 from trainer.model.part import Part, named_tensors, some
 from trainer.model.precision import Precision
 from trainer.model.source_layout import SourceLayout
-from trainer.parallel.dtensor import assign, to_local
+from trainer.model.unrounded import UnroundedValues
+from trainer.parallel.dtensor import assign, own_part, to_local
 
 logger = logging.getLogger("surefoot")
 
@@ -40,6 +41,9 @@ class InitialWeights:
         self.random: dict[str, Tensor] = {}
         """Weights that a pretrained model lacks."""
         self._checkpointed: set[str] = set()
+        self._origins: dict[int, tuple[Part, str]] = {}
+        self._given: dict[str, Tensor] = {}
+        self._unrounded = UnroundedValues()
 
     @property
     def sources(self) -> list[str]:
@@ -95,7 +99,37 @@ class InitialWeights:
         for name, weight in self.model.named_parameters():
             wanted = precision.dtype if name in precision.stored_narrow else torch.float32
             if weight.is_floating_point() and weight.dtype != wanted:
+                if self.trained and wanted != torch.float32 and not weight.is_meta:
+                    self._given[name] = weight.data
                 replace(weight, weight.detach().to(wanted))
+
+    def unround(self, weights: Collection[Tensor], dtype: torch.dtype) -> None:
+        """Give these fp32 weights back what `dtype` had lost of them. An element that has been changed stays."""
+
+        def mend(weight: Tensor, original: Tensor) -> None:
+            local = to_local(weight).detach()
+            original = original.to(local.device, torch.float32)
+            local.copy_(torch.where(original.to(dtype) == local, original, local))
+
+        for weight in weights:
+            if (original := self._unrounded.read(weight, to_local(weight).shape)) is not None:
+                mend(weight, original)
+        for weight, whole in self._read_again([weight for weight in weights if id(weight) in self.rounded]):
+            mend(weight, own_part(weight, whole))
+
+    def reload(self, weights: Collection[Tensor]) -> None:
+        """Those of these that a checkpoint may refer to get their pretrained values again."""
+        for weight, whole in self._read_again([weight for weight in weights if id(weight) in self.referenced]):
+            assign(weight, whole)
+
+    def _read_again(self, weights: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        wanted = {self._origins[id(weight)]: weight for weight in weights}
+        for part in dict.fromkeys(part for part, _ in wanted):
+            try:
+                yield from ((wanted[part, name], value) for name, value in part.read_again() if (part, name) in wanted)
+            except (OSError, UserError) as error:
+                problem = f"{part.name} is needed again, for the values of weights that were frozen, but: {error}"
+                raise UserError(f"{problem.rstrip('.')}. Put it back, and start the run again.") from None
 
     def load(self, device: torch.device) -> None:
         unset = {id(tensor): name for name, tensor in named_tensors(self.model) if tensor.is_meta}
@@ -103,6 +137,9 @@ class InitialWeights:
             if tensor.is_meta:
                 allocate(tensor, device)
         self.model.to(device)
+        while self._given:
+            name, value = self._given.popitem()
+            self._unrounded.keep(self.model.get_parameter(name), value)
         stand_in = self.origin.checkpoint if self.trained else None
         for part in self.parts:
             if part.source:
@@ -113,7 +150,9 @@ class InitialWeights:
                 to_local(part.tensor(name)).detach().zero_()
                 names.remove(name)
             for name, value in fresh_weights(part.meta_model, names, self.seed):
-                assign(part.tensor(name), value)
+                assign(tensor := part.tensor(name), value)
+                if self.trained and isinstance(tensor, nn.Parameter) and tensor.dtype != value.dtype:
+                    self._unrounded.keep(tensor, value)
             if part.source:
                 self._report(part, new)
             elif self.sources:
@@ -146,6 +185,7 @@ class InitialWeights:
                     exact |= {name} if is_rounded else set()
                     continue
                 self.referenced[id(tensor)] = _quick_sum(tensor)
+                self._origins[id(tensor)] = part, name
                 self.digest.update(value.contiguous().flatten().view(torch.uint8).numpy().data)
                 if is_rounded:
                     self.rounded[id(tensor)] = part, name

@@ -1,11 +1,11 @@
 """The recipe's `optimizer` section as an optimizer."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.aliases import Json
@@ -18,6 +18,10 @@ from trainer.optim.muon import Muon, PaddedMuon
 BUILT_IN: dict[str, type[Optimizer]] = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD, "muon": Muon}
 FASTEST = {torch.optim.AdamW: {"fused": True}, torch.optim.SGD: {"foreach": True}}  # DTensor has no fused SGD
 EXACT: dict[type[Optimizer], type[Optimizer]] = {torch.optim.AdamW: PaddedAdamW, Muon: PaddedMuon}
+RECIPE_GROUP = "recipe_group"
+"""The key that says which of the recipe's groups a group is. A user's own has none."""
+
+Group = dict[str, Any]
 
 
 def find_optimizer(args: Recipe) -> tuple[type[Optimizer], Json]:
@@ -48,8 +52,8 @@ def build_optimizer(
 ) -> Optimizer:
     """`blocks` and the compute type matter only to Muon."""
     kind, options = find_optimizer(args)
-    hidden = _hidden_matrices(model, blocks) if kind is Muon else set()
-    groups = _group_parameters(model, args, hidden)
+    trained = (weight for weight in model.parameters() if weight.requires_grad)
+    groups = recipe_groups(model, args, blocks, kind is Muon, trained)
     if not groups:
         raise args.error("model", "has no weight left to train.")
     if kind is Muon and not any(group.get("muon") for group in groups):
@@ -65,22 +69,30 @@ def build_optimizer(
     return optimizer
 
 
-def _group_parameters(model: nn.Module, args: Recipe, hidden: set[int]) -> list[dict[str, Any]]:
-    """The weights in no group of the recipe, then each group's: those for Muon, those that decay, and the others."""
-    chosen = _find_members(model, args)
-    trained = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
-    groups: list[dict[str, Any]] = []
+def recipe_groups(
+    model: nn.Module, args: Recipe, blocks: Sequence[nn.Module], is_muon: bool, weights: Iterable[Tensor]
+) -> list[Group]:
+    """Of `weights`: those in no group of the recipe, then each group's. Each as for Muon, decayed, and undecayed."""
+    chosen, wanted = _find_members(model, args), set(weights)
+    hidden = _hidden_matrices(model, blocks) if is_muon else set()
+    groups: list[Group] = []
     for number, config in [(None, ParameterGroup()), *enumerate(args.optimizer.groups)]:
-        members = [(name, parameter) for name, parameter in trained if chosen.get(id(parameter)) == number]
+        members = [(name, each) for name, each in model.named_parameters() if chosen.get(id(each)) == number]
         decays = [_decays(model, name, parameter) for name, parameter in members]
         given = {"lr": config.lr, "weight_decay": config.weight_decay}
         own = {key: value for key, value in given.items() if value is not None}
         # A group of nothing but norms and biases can only mean its weight decay for those.
         undecayed = own | {"weight_decay": 0.0} if any(decays) else {"weight_decay": 0.0} | own
-        three: list[dict[str, Any]] = [{"params": [], **each} for each in (own | {"muon": True}, own, undecayed)]
+        kinds = {"muon": own | {"muon": True}, "decayed": own, "undecayed": undecayed}
+        three: dict[str, Group] = {
+            kind: {"params": [], RECIPE_GROUP: f"{'other' if number is None else number}/{kind}", **settings}
+            for kind, settings in kinds.items()
+        }
         for (_, parameter), decay in zip(members, decays, strict=True):
-            three[2 if not decay else 0 if id(parameter) in hidden else 1]["params"].append(parameter)
-        groups += [group for group in three if group["params"]]
+            if parameter in wanted:
+                kind = "undecayed" if not decay else "muon" if id(parameter) in hidden else "decayed"
+                three[kind]["params"].append(parameter)
+        groups += [group for group in three.values() if group["params"]]
     return groups
 
 

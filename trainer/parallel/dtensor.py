@@ -33,10 +33,15 @@ def count_shards(tensor: Tensor) -> int:
     return math.prod(size for size, placement in sizes if not placement.is_replicate())
 
 
+def own_part(like: Tensor, value: Tensor) -> Tensor:
+    """A view of the whole `value`: the part that this rank has of `like`."""
+    if not isinstance(like, DTensor):
+        return value
+    shape, offset = compute_local_shape_and_global_offset(like.shape, like.device_mesh, like.placements)
+    return value[tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))]
+
+
 @torch.no_grad()
 def assign(target: Tensor, value: Tensor) -> None:
     """Copy this rank's part of the whole `value`, reading no other part of it."""
-    if isinstance(target, DTensor):
-        shape, offset = compute_local_shape_and_global_offset(target.shape, target.device_mesh, target.placements)
-        value = value[tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))]
-    to_local(target).copy_(value)
+    to_local(target).copy_(own_part(target, value))

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.utils._pytree import tree_leaves
 
-from trainer.parallel.dtensor import assign, to_local
+from trainer.parallel.dtensor import own_part, to_local
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
@@ -76,19 +76,17 @@ def keep_edits(module: FSDPModule, weights: Collection[Tensor]) -> None:
         to_unsharded, to_sharded = each.to_unsharded, each.to_sharded
         as_gathered: list[tuple[Tensor, Tensor]] = []
 
-        def own_part() -> Tensor:
-            part = torch.empty_like(each.sharded_param.detach())
-            assign(part, each.unsharded_param.detach())
-            return to_local(part)
+        def copy_part() -> Tensor:
+            return own_part(each.sharded_param, each.unsharded_param.detach()).to(each.sharded_param.dtype, copy=True)
 
         def note_and_unshard() -> None:
             to_unsharded()
-            as_gathered[:] = [] if each.sharded_param.requires_grad else [(each.unsharded_param.data, own_part())]
+            as_gathered[:] = [] if each.sharded_param.requires_grad else [(each.unsharded_param.data, copy_part())]
 
         def write_and_shard() -> None:
             if as_gathered:
                 memory, before = as_gathered.pop()
-                now, shard = own_part(), to_local(each.sharded_param).data
+                now, shard = copy_part(), to_local(each.sharded_param).data
                 shard.copy_(torch.where(now == before, shard, now))  # The shard may have been edited too.
                 each.unsharded_param.data = memory  # `weight.data = value` has cut it off from the next gather.
             to_sharded()
