@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import difflib
+import functools
 import logging
 import re
 from collections.abc import Container, Sized
@@ -33,6 +34,7 @@ from trainer.hub.source import Source, open_source, opening, recipe_source
 from trainer.model.adapter import StoredAdapter
 from trainer.model.fresh import allocate
 from trainer.model.text_only import is_image_text
+from trainer.model.untied_head import build_with_own_head, keep_untied
 from trainer.model.vocabulary import needed_vocabulary, set_vocabulary
 
 logger = logging.getLogger("surefoot")
@@ -43,6 +45,9 @@ DEFAULT_MAX_SEQ_LEN = 2048
 # Accepted by every config without being one of its fields.
 COMMON_KEYS = ("num_labels", "attn_implementation", "experts_implementation", "rope_theta", "rope_scaling", "head_dim")
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# These count positions from the pad token's id on, so that RoBERTa's 514 hold 512 tokens.
+POSITIONS_AFTER_PADDING = {"roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "xmod"}
+POSITIONS_AFTER_PADDING |= {"data2vec-text", "ibert", "longformer", "luke", "mpnet"}
 
 
 def load_model_config(args: Recipe, tokenizer: Tokenizer | None, initial: ModelConfig) -> PreTrainedConfig | None:
@@ -119,7 +124,10 @@ def choose_max_seq_len(args: Recipe, config: PreTrainedConfig | None, whose: str
         if not (getattr(text, "rope_parameters", None) or getattr(text, "alibi", None)):
             raise args.error("data.max_seq_len", f"is {args.data.max_seq_len}, but {whose} has {limit} positions.")
         logger.warning(f"data.max_seq_len is {args.data.max_seq_len}, beyond {whose}'s {limit} positions.")
-    return args.data.max_seq_len or min(limit, DEFAULT_MAX_SEQ_LEN)
+    length = args.data.max_seq_len or min(limit, DEFAULT_MAX_SEQ_LEN)
+    if text and text.model_type in POSITIONS_AFTER_PADDING:
+        return min(length, limit - (getattr(text, "pad_token_id", None) or 0) - 1)
+    return length
 
 
 def is_causal(model: nn.Module) -> TypeGuard[PreTrainedModel]:
@@ -137,7 +145,8 @@ def empty_model(auto_class: AutoClass, config: PreTrainedConfig, args: Recipe, k
         )
     try:
         with torch.device("meta"):
-            model = auto_class.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False)
+            build = functools.partial(auto_class.from_config, dtype=torch.float32, trust_remote_code=False)
+            model = build_with_own_head(build, copy.deepcopy(config))
     except ImportError as error:
         raise args.error(key, f"needs a package that is missing: {' '.join(str(error).split())}") from None
     except (ValueError, AssertionError, ArithmeticError) as error:
@@ -165,6 +174,8 @@ def empty_model(auto_class: AutoClass, config: PreTrainedConfig, args: Recipe, k
 
 
 def _way(config: PreTrainedConfig) -> str:
+    if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING and config.is_encoder_decoder:
+        return "Set trainer: seq2seq, or build it in a subclass's `build_model`."
     if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not config.is_encoder_decoder:
         return "Set trainer: sequence_classification, or build it in a subclass's `build_model`."
     return "Train it with a subclass that has its own `build_model` and `compute_loss`."
@@ -194,6 +205,7 @@ def _read_config(path: Path | None) -> PreTrainedConfig:
         config = AutoConfig.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # configs raise several kinds of error for a bad value
         raise NotOpened(str(error).strip().splitlines()[0]) from None
+    keep_untied(config, PreTrainedConfig.get_config_dict(path)[0])
     config.name_or_path = ""
     return config
 
@@ -246,6 +258,7 @@ def _construct(args: Recipe, config_class: type[PreTrainedConfig], values: Json)
         config = config_class(**values)
     except Exception as error:  # configs raise several kinds of error for a bad value
         raise args.error("model.config", f"is refused by transformers: {' '.join(str(error).split())}") from None
+    keep_untied(config, values)
     text = config.get_text_config()
     heads, key_heads = (getattr(text, f"num_{kind}_heads", None) for kind in ("attention", "key_value"))
     if isinstance(heads, int) and isinstance(key_heads, int) and (key_heads < 1 or heads % key_heads):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
-from transformers import PreTrainedModel
+from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from trainer.config import require_extra
@@ -170,10 +170,13 @@ class Lora:
             kind = kind.removeprefix("FSDP")
             config.base_model_name_or_path = os.path.abspath(base.name) if os.path.isdir(base.name) else base.name
             config.revision = base.commit
+            reads_text = type(self.model.config) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
             if kind.endswith("ForSequenceClassification"):
                 config.task_type = "SEQ_CLS"
             elif is_causal(self.model) and self.model.config.get_text_config() is self.model.config:
                 config.task_type = "CAUSAL_LM"
+            elif self.model.can_generate() and self.model.config.is_encoder_decoder and reads_text:
+                config.task_type = "SEQ_2_SEQ_LM"
             else:
                 config.auto_mapping = {"base_model_class": kind, "parent_library": "transformers"}
         config.save_pretrained(str(folder), auto_mapping_dict=config.auto_mapping)
@@ -226,7 +229,7 @@ def _modules_to_save(model: nn.Module, patterns: list[str], also: Sequence[str],
     owners = [*also, *(name.rpartition(".")[0] for name, parameter in parameters.items() if id(parameter) in chosen)]
     if "" in owners:
         raise args.error("model.lora.train_modules", "matches a weight of the model itself. Put it in a module.")
-    if isinstance(model, PreTrainedModel) and model.base_model is not model and not model.can_generate():
+    if isinstance(model, PreTrainedModel) and _has_task_head(model, args):
         heads = (name for name, child in model.named_children() if child is not model.base_model)
         owners += [name for name in heads if list(model.get_submodule(name).parameters())]
     return [name for name in dict.fromkeys(owners) if not _is_inside(name.rpartition(".")[0], owners)]
@@ -237,6 +240,12 @@ def _with_statistics(model: nn.Module, modules_to_save: list[str]) -> list[str]:
     norms = ((name, each) for name, each in model.named_modules() if isinstance(each, nn.modules.batchnorm._NormBase))
     changing = [name for name, each in norms if each.track_running_stats and each.training]
     return [name for name in changing if not _is_inside(name, modules_to_save)]
+
+
+def _has_task_head(model: PreTrainedModel, args: Recipe) -> bool:
+    """A masked language model's head is pretrained, and tied to the embedding, which an adapter would not hold."""
+    predicts_tokens = type(model).__name__.endswith("ForMaskedLM") and not args.origin.legacy
+    return model.base_model is not model and not model.can_generate() and not predicts_tokens
 
 
 def _find_targets(model: nn.Module, blocks: Sequence[nn.Module], modules_to_save: list[str], args: Recipe) -> list[str]:

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from trainer.config.schema import ModelConfig, Recipe
 from trainer.data.tokenizer import Tokenizer
-from trainer.forward import CausalForward
+from trainer.forward import CausalForward, TargetForward
 from trainer.forward.classifier import ClassifierForward
 from trainer.model.autocast import Autocast
 from trainer.model.average import WeightAverage
@@ -30,7 +30,7 @@ from trainer.parallel.dims import ParallelDims
 from trainer.parallel.fsdp_patches import follow_weights
 from trainer.parallel.gathering import GradSync, KeepUnsharded
 
-ModelForward = CausalForward | ClassifierForward
+ModelForward = CausalForward | ClassifierForward | TargetForward
 
 
 class ParallelModel:

@@ -135,7 +135,8 @@ class Part:
         tensor = self.meta_model.get_parameter_or_buffer(name)
         if value.shape == tensor.shape:
             return value
-        if not self.meta_model.can_generate() and not name.startswith(f"{self.meta_model.base_model_prefix}."):
+        predicts_tokens = self.meta_model.can_generate() or type(self.meta_model).__name__.endswith("ForMaskedLM")
+        if not predicts_tokens and not name.startswith(f"{self.meta_model.base_model_prefix}."):
             return None
         vocab_size = getattr(self.meta_model.config.get_text_config(), "vocab_size", None)
         if vocab_size:
