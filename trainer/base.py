@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, SupportsFloat, cast
 
@@ -633,6 +634,10 @@ class BaseTrainer:
         """Make the next forward pass see the master weights as they are now."""
         self.parallel_model.refresh()
 
+    def averaged_weights(self) -> AbstractContextManager[None]:
+        """Inside, the model has the weights that are evaluated and exported: with `ema`, their moving average."""
+        return self.parallel_model.averaged()
+
     def evaluate(self) -> dict[str, float]:
         """The figures of each evaluation set. The run goes on as if this had not happened."""
         if not self.eval_dataloaders:
@@ -641,7 +646,7 @@ class BaseTrainer:
         module, before_step = self.train_module, self.requests.interruption_point
         eval_step = self._next_token_loss.noting_cross_entropy(self.eval_step)
         with preserved_rng():
-            with self.parallel_model.averaged():
+            with self.averaged_weights():
                 each_set = {
                     name: sum_over_set(module, loader, eval_step, self.max_eval_steps, before_step)
                     for name, loader in self.eval_dataloaders.items()
@@ -671,7 +676,7 @@ class BaseTrainer:
         run_path = self.run_folder.path if in_a_run else None
         lineage, frozen_digest = self.provenance.lineage, self.parallel_model.digest
         target = ExportTarget(folder, self.state.global_step, lineage, sources, frozen_digest, run_path)
-        with self.parallel_model.averaged():
+        with self.averaged_weights():
             export_model(self.provenance, target, self.export_weights, self.export_files())
         logger.info(f"Exported {path}.")
         if in_a_run:

@@ -100,7 +100,7 @@ def _score(trainer: BaseTrainer, micro_batch: MicroBatch, state: TrainerState) -
     trainer.state = state
     trainer.model.eval()
     seed_all(0)
-    with trainer.parallel_model.averaged():  # as in the export
+    with trainer.averaged_weights():  # as in the export
         with torch.no_grad(), trainer.example_rng.drawing_for(micro_batch.seeds, "loss"):
             batch = to_device(copy.deepcopy(micro_batch.batch), trainer.device)  # The family may edit it.
             if isinstance(trainer.train_module, GlobalLossModule):

@@ -4,8 +4,12 @@ import copy
 import math
 from typing import NamedTuple
 
+from torch import Tensor
+
 from trainer.base import BaseTrainer
+from trainer.data import Example
 from trainer.data.loader import LocalBatch
+from trainer.step.global_loss import GlobalLossModule
 from trainer.step.micro_batches import Step
 from trainer.step.sums import Sums
 
@@ -24,6 +28,8 @@ def score_examples(trainer: BaseTrainer) -> list[ExampleLoss]:
     loader.rewind()
     local = next(loader.steps.local_sequences(loader.position, 0, 1))
     examples = [example for sequence in local.sequences for example in sequence]
+    if isinstance(module, GlobalLossModule):
+        return sorted(_score_together(trainer, examples), key=_worst_first)
     scores = []
     with module.model.evaluating():
         for number in range(max(trainer.world.all_gather_object(len(examples)))):
@@ -39,6 +45,18 @@ def score_examples(trainer: BaseTrainer) -> list[ExampleLoss]:
                 scores.append(ExampleLoss(origins[0], loss, step.own_targets))
     by_rank = trainer.world.all_gather_object(scores)[:: dims.sharing]
     return sorted((score for scores in by_rank for score in scores), key=_worst_first)
+
+
+def _score_together(trainer: BaseTrainer, own: list[Example]) -> list[ExampleLoss]:
+    """A loss over the whole batch has one for each example only if its `predictions` give that. Else they are NaN."""
+    module, world = trainer.train_module, trainer.world
+    with module.model.evaluating():
+        parts = module.eval_step(trainer.step, trainer.compute_loss, Sums(trainer.layout))
+    by_rank = world.all_gather_object({example.place: example.origin for example in own})
+    origins = {place: origin for theirs in by_rank for place, origin in theirs.items()}
+    losses = world.run_on_rank0(lambda: parts[0].rows.get("loss") if parts else None)
+    values = losses.tolist() if isinstance(losses, Tensor) else [math.nan] * len(origins)
+    return [ExampleLoss(origins[place], value, 1) for place, value in zip(sorted(origins), values, strict=True)]
 
 
 def _worst_first(score: ExampleLoss) -> tuple[float, str]:
