@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ import transformers as hf
 
 from tests.exact.outcomes import differences, outcome
 from tests.ranks import run_on_ranks
+from tests.replay.replaying import replay
 from tests.runs import PLAIN_SGD, assert_matches, lines, recipe, weights_of
 from tests.tasks.inputs import write_jsonl
 from trainer import UserError, build_trainer
@@ -43,10 +45,10 @@ def embed(model, tokenizer, texts):
     return F.normalize(torch.stack(states), dim=-1)
 
 
-def plain_loss(model, tokenizer, rows):
+def plain_loss(model, tokenizer, rows, reduction="mean"):
     documents = [row["positive"] for row in rows] + [text for row in rows for text in negatives_of(row)]
     scores = embed(model, tokenizer, [row["anchor"] for row in rows]) @ embed(model, tokenizer, documents).T
-    return F.cross_entropy(20 * scores, torch.arange(len(rows)))
+    return F.cross_entropy(20 * scores, torch.arange(len(rows)), reduction=reduction)
 
 
 def plain_loop(folder, rows):
@@ -103,6 +105,14 @@ def test_it_matches_a_plain_loop_and_resumes_bit_identically(runs, data, home, r
 
 def test_an_exact_run_has_the_same_bits_on_three_ranks(runs):
     assert differences(runs[3][1]["exact"][1], runs[1][1]["exact"][1]) == []
+
+
+def test_one_process_replays_a_step_of_three_ranks_and_lists_each_anchors_loss(runs, data, home):
+    outcome = replay(args_for(runs[3][0] / "packed", data, home / "bert", **PLAIN_SGD), 1)
+    model, tokenizer = hf.AutoModel.from_pretrained(home / "bert"), hf.AutoTokenizer.from_pretrained(home / "bert")
+    expected = plain_loss(model, tokenizer, lines(data)[:5], reduction="none").tolist()
+    listed = {int(line): float(loss) for loss, line in re.findall(r"(\S+) +1  \S+jsonl:(\d+)", outcome.text)}
+    assert outcome.code == 0 and listed == pytest.approx(dict(enumerate(expected, 1)), abs=2e-4), outcome.text
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ from trainer.replay.scratch import scratch_for
 from trainer.replay.steps import take_steps
 from trainer.run.conditions import Arithmetic, digest_callbacks, step_settings
 from trainer.run.step_log import StepRecord
+from trainer.step.global_loss import GlobalLossModule
 
 FEWEST_DRAWS, FEWEST_SAMPLES = 3, 6
 """For measuring chance: the steps are taken this many more times, and until there are this many figures."""
@@ -109,7 +110,11 @@ class Replay:
                 raise
             self.say(f"\nThe examples of step {self.step} cannot be scored one at a time: {error!r}")
             return
-        self.say(f"\nThe examples of step {self.step}, each alone, without dropout and before the step's update:")
+        is_joint = isinstance(trainer.train_module, GlobalLossModule)
+        how = "together" if is_joint else "each alone"
+        self.say(f"\nThe examples of step {self.step}, {how}, without dropout and before the step's update:")
+        if is_joint and all(math.isnan(score.loss) for score in scores):
+            self.say('  A loss over the whole batch can give each example its own as predictions={"loss": losses}.')
         self.say(f"  {'loss':>10}  {'targets':>7}  row")
         for score in scores:
             self.say(f"  {score.loss:10.4f}  {score.targets:7}  {printable(score.origin)}")
