@@ -12,6 +12,7 @@ from trainer.checkpoint.changes import START_ANEW
 from trainer.checkpoint.contents import IN_SHARDS, Checkpoint, LayoutAware, SplitState, is_in_shards
 from trainer.checkpoint.plain import check_plain
 from trainer.errors import UserError
+from trainer.optim.schedule import load_schedule
 from trainer.state import TrainerState
 from trainer.step.train_module import TrainModule
 
@@ -37,7 +38,7 @@ class OptimizerState(LayoutAware):
                     tensors[f"optimizer.{name}.{key}"] = value
                     values[key] = IN_SHARDS
         groups = [{key: group[key] for key in group if key != "params"} for group in stored["param_groups"]]
-        own = {"state": state, "groups": groups}
+        own = {"state": state, "groups": groups, "growth": self.module.trained_weights.groups.state_dict()}
         check_plain(own, "the optimizer")
         return SplitState(own, tensors)
 
@@ -46,8 +47,10 @@ class OptimizerState(LayoutAware):
             _check_no_rank_local_state(own["state"], checkpoint)
 
     def load_state_dict(self, own: StateDict, checkpoint: Checkpoint) -> None:
-        optimizer = self.module.optimizer
+        optimizer, growing = self.module.optimizer, self.module.trained_weights.groups
+        has_new_rates = _has_new_rates(checkpoint, self.progress)
         with self.module.model.sharded() as model:
+            growing.restore(own.get("growth"), own["groups"], is_same_recipe=not has_new_rates)
             parameters = dict(model.named_parameters())
             numbers = {name: number for number, name in enumerate(_parameter_names(optimizer, model))}
         optimizer.state.clear()
@@ -64,9 +67,10 @@ class OptimizerState(LayoutAware):
         checkpoint.shards.read_into(tensors)
 
         groups = optimizer.state_dict()["param_groups"]
-        if not _has_new_rates(checkpoint, self.progress):  # A callback may have changed the stored values.
+        if not has_new_rates:  # A callback may have changed the stored values.
             groups = [group | stored for group, stored in zip(groups, own["groups"], strict=True)]
         optimizer.load_state_dict({"state": state, "param_groups": groups})
+        growing.repeat_set_up()
 
 
 class SchedulerState(LayoutAware):
@@ -84,7 +88,7 @@ class SchedulerState(LayoutAware):
 
     def load_state_dict(self, own: StateDict, checkpoint: Checkpoint) -> None:
         if not _has_new_rates(checkpoint, self.progress):
-            self.module.scheduler.load_state_dict(own)
+            load_schedule(self.module.scheduler, own)
             return
         for group in self.module.optimizer.param_groups:
             group["lr"] = group.get("initial_lr", group["lr"])

@@ -23,6 +23,7 @@ from trainer.step.micro_batches import Step
 from trainer.step.reduction import ExactReduction, Reduction
 from trainer.step.rows import Part, check_rows
 from trainer.step.sums import Sums, as_loss
+from trainer.step.trained_weights import TrainedWeights
 
 logger = logging.getLogger("surefoot")
 
@@ -48,7 +49,7 @@ class TrainModule:
     A step is `begin_step`, `forward_backward`, and then `update` or `discard`.
     """
 
-    optimizer: Optimizer
+    trained_weights: TrainedWeights
     scheduler: LRScheduler
     last_result: StepResult
 
@@ -64,6 +65,14 @@ class TrainModule:
         self._buffers = BufferBackup(model.module)
         self._has_looked_for_a_mean = bool(self.dims.world.dry_run)
 
+    @property
+    def optimizer(self) -> Optimizer:
+        return self.trained_weights.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        self.trained_weights = TrainedWeights(self.model, optimizer)
+
     def begin_step(self) -> None:
         """Undo what a callback or an interrupted step may have left: gradients, and eval mode."""
         module = self.model.module
@@ -71,6 +80,7 @@ class TrainModule:
         if not module.training:
             module.train()
         self._buffers.save()
+        self.trained_weights.begin_step()
 
     def forward_backward(
         self, step: Step, compute_loss: ComputeLoss, after_micro_batch: Callable[[], None]
@@ -78,6 +88,7 @@ class TrainModule:
         """Accumulate the gradient of the global batch's mean loss, and clip it."""
         sums = self.reduction.new_sums()
         self.model.refresh()
+        self.trained_weights.before_forward(self.scheduler)
         self.accumulate(step, compute_loss, sums, after_micro_batch)
 
         self.on_phase("reducing")
@@ -144,6 +155,7 @@ class TrainModule:
 
     def update(self) -> None:
         self.on_phase("optimizer")
+        self.trained_weights.before_update(self.scheduler)
         with self.model.sharded() as module:
             with self.model.average.following():
                 self.optimizer.step()
@@ -151,6 +163,7 @@ class TrainModule:
 
     def discard(self) -> None:
         """Drop the gradients, and what the forward passes have added to statistics such as batch norm's."""
+        self.trained_weights.before_update(self.scheduler)
         with self.model.sharded() as module:
             self._buffers.restore()
             module.zero_grad()
