@@ -52,6 +52,9 @@ class Layouts:
         how = f"On {describe_ranks(layout, ranks)}"
         other = self.train(with_layout(self.args, layout), ranks, None)
         verdict = judge_division(self.plain, other, how, on_ranks=True)
+        if verdict.outcome != "ok" and other.shards_itself:
+            reason = "the run works, but the iterable dataset shards itself, so its steps may have other examples."
+            return Verdict("skipped", f"{how}, {reason} To compare them, give every rank the whole dataset.")
         if verdict.outcome == "ok" or not self._chance.matters:
             return verdict
         singly = with_micro_batch_size(self.args, 1)  # The only size at which all layouts have the same micro-batches.

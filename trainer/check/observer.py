@@ -57,6 +57,8 @@ class Trace:
     set_on_save: set[tuple[str, str]] = field(default_factory=set)
     """Too late for the checkpoint to hold."""
     batch_norm: bool = False
+    shards_itself: bool = False
+    """Whether an iterable dataset gave each rank examples of its own."""
     seconds: float = 0.0
     nondeterministic: str = ""
     """Why the run could not be made with deterministic kernels alone, if it could not."""
@@ -79,6 +81,7 @@ class Observer(Callback):
     def on_step_begin(self, state: TrainerState, **kwargs: object) -> None:
         step = self.trainer.step
         self.seen = Seen(sorted(step.gather_origins()), step.num_micro_batches, step.targets)
+        self.trace.shards_itself = getattr(getattr(self.trainer.train_dataloader, "steps", None), "is_sharded", False)
         self.seen.batch = self._batches() if self.thorough else 0
 
     def on_step_end(self, state: TrainerState, *, loss: float, grad_norm: float, **kwargs: object) -> None:

@@ -128,6 +128,11 @@ def _check_inputs(trainer: BaseTrainer, history: History) -> None:
             advice = f"The data changed between steps {steps[0]} and {steps[-1]}, and no checkpoint is left there."
         raise args.error("data.train", f"{problem}. {advice}")
     if history.checkpoint is None:  # Loading one checks these.
+        if (readers := history.starts[1].get("readers")) and readers != trainer.train_dataloader.readers:
+            raise UserError(
+                "The steps of an iterable dataset depend on the ranks and workers that read it. Replay as the run "
+                f"was trained: on {history.starts[1]['ranks']} rank(s), with data.num_workers={readers['workers']}."
+            )
         then, now = history.starts[1]["inputs"], trainer.run.digest_inputs()
         for name in ("base model", "frozen models"):
             if then[name] != now[name]:
