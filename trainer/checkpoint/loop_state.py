@@ -1,5 +1,7 @@
 """The rest of a run in a checkpoint: its progress, its data position, its callbacks and its random generators."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -17,8 +19,10 @@ from trainer.checkpoint.contents import (
 from trainer.checkpoint.plain import check_plain
 from trainer.config import Recipe
 from trainer.data import StepLoader
+from trainer.data.iterable.steps import IterableSteps, Place
+from trainer.errors import UserError
 from trainer.model.parallel_model import ParallelModel
-from trainer.parallel.dims import ParallelDims
+from trainer.parallel.dims import ParallelDims, describe
 from trainer.parallel.distributed import CpuGroup
 from trainer.parallel.dtensor import assign
 from trainer.rng import get_rng, seed_rank, set_rng
@@ -39,7 +43,10 @@ class ProgressState(LayoutAware):
 
 
 class DataState(LayoutAware):
-    """Every rank's position, since a stream's lanes are divided anew among another number of ranks."""
+    """Every rank's position, since a stream's lanes are divided anew among another number of ranks.
+
+    The state of a user's iterable data set may hold tensors, and goes into each rank's own file.
+    """
 
     def __init__(self, loader: StepLoader, progress: TrainerState, ranks: CpuGroup) -> None:
         self.loader = loader
@@ -48,13 +55,29 @@ class DataState(LayoutAware):
 
     def state_dict(self) -> SplitState:
         self.loader.rewind()
-        first, *others = self.ranks.all_gather_object(self.loader.state_dict())
-        return SplitState(about={"data_positions": [first, *(each for each in others if each != first)]})
+        position = self.loader.state_dict()
+        own = position.pop("iterable", None)
+        first, *others = self.ranks.all_gather_object(position)
+        if own:
+            check_plain(own, "the iterable data set")
+        return SplitState(own, about={"data_positions": [first, *(each for each in others if each != first)]})
+
+    def check(self, own: StateDict, checkpoint: Checkpoint) -> None:
+        if not own or not isinstance(self.loader.steps, IterableSteps):
+            return
+        if not checkpoint.same_layout:
+            layout = f"{checkpoint.about['ranks']} rank(s) with parallel: {describe(checkpoint.about['layout'])}"
+            raise UserError(
+                f"{checkpoint.folder} was saved on {layout}. An iterable data set has a state in each rank, so its "
+                "run cannot be resumed in another layout. Start it in that one."
+            )
+        self.loader.steps.check_layout(cast(Place, own))
 
     def load_state_dict(self, own: StateDict, checkpoint: Checkpoint) -> None:
         loader = self.loader
         loader.rewind()
-        loader.load_state_dict(checkpoint.about["data_positions"])
+        positions = checkpoint.about["data_positions"]
+        loader.load_state_dict(positions[0] | {"iterable": own} if own else positions)
         loader.commit()
         has_other_examples = checkpoint.about["data_fingerprint"] != loader.fingerprint
         if has_other_examples and self.progress.epoch_phase == "during" and loader.is_past_the_end():
