@@ -84,7 +84,7 @@ def test_an_export_generates_in_the_target_language(home, tmp_path, kind):
         ("bart", {"model__config__encoder_layerdrop": 0.1, "train__activation_checkpointing": True}, "LayerDrop"),
         ("t5", {"task__tgt_lang": "de"}, "has no language tokens"),
         ("t5", {"data__columns": {"prompt": "tags"}}, r"texts\.jsonl:1: prompt must be Unicode text"),
-        ("t5", {"trainer": "masked_lm"}, "no tokenizer with a mask token"),
+        ("t5", {"trainer": "masked_lm"}, "no tokenizer with a mask_token"),
         ("bert", {"trainer": "seq2seq", "model__tokenizer": "bytes"}, "must have an encoder and a decoder"),
     ],
 )

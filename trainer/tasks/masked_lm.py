@@ -15,7 +15,7 @@ from transformers import AutoModelForMaskedLM, PreTrainedConfig, PreTrainedToken
 from trainer import BaseTrainer, Batch, Example, Loss, Row, setting
 from trainer.data import IGNORE
 from trainer.forward import TargetForward
-from trainer.tasks.tokens import check_vocabulary, split_text, text_of
+from trainer.tasks.tokens import check_vocabulary, require_tokens, split_text, text_of
 
 
 class MaskedLmTrainer(BaseTrainer):
@@ -28,12 +28,10 @@ class MaskedLmTrainer(BaseTrainer):
     forward: TargetForward
 
     def build_tokenizer(self) -> PreTrainedTokenizerBase:
-        tokenizer = cast(PreTrainedTokenizerBase | None, super().build_tokenizer())
-        if tokenizer is not None and self.args.model.tokenizer == "bytes":
+        tokenizer = cast(PreTrainedTokenizerBase, super().build_tokenizer())
+        if self.args.model.tokenizer == "bytes":
             tokenizer.add_special_tokens({"mask_token": "<|mask|>"})
-        if tokenizer is None or tokenizer.mask_token is None:
-            key = "model.tokenizer" if self.args.model.tokenizer else "model.name_or_path"
-            raise self.args.error(key, "gives no tokenizer with a mask token. Name one that has it, such as BERT's.")
+        require_tokens(tokenizer, ("mask",), self.args)
         return tokenizer
 
     def build_model(self) -> nn.Module:

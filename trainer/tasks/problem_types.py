@@ -51,7 +51,7 @@ class Targets:
         return settings | ({"multi_hot": self.multi_hot} if self.problem_type == MULTI else {})
 
 
-def find_targets(
+def choose_targets(
     args: Recipe, config: PreTrainedConfig, names: list[str], problem_type: str | None, multi_hot: bool | None
 ) -> Targets:
     """The last three are the recipe's. The training data is read only if they leave something open."""

@@ -1,7 +1,6 @@
 """Text to text with an encoder and a decoder, such as T5, BART or Marian."""
 
 import inspect
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -14,8 +13,14 @@ from transformers import AutoModelForSeq2SeqLM, PreTrainedConfig, PreTrainedToke
 from trainer import BaseTrainer, Batch, Example, Loss, Row, RowError, Step, setting
 from trainer.data import IGNORE
 from trainer.forward import TargetForward
-from trainer.tasks.languages import set_languages, start_in_target_language
-from trainer.tasks.tokens import check_vocabulary, text_of, truncate
+from trainer.tasks.encoder_decoders import (
+    as_encoder_decoder,
+    check_layerdrop,
+    drops_layers,
+    set_languages,
+    start_in_target_language,
+)
+from trainer.tasks.tokens import check_vocabulary, require_tokens, text_of, truncate
 
 
 class Seq2SeqTrainer(BaseTrainer):
@@ -29,39 +34,24 @@ class Seq2SeqTrainer(BaseTrainer):
     forward: TargetForward
 
     def build_tokenizer(self) -> PreTrainedTokenizerBase:
-        tokenizer = cast(PreTrainedTokenizerBase | None, super().build_tokenizer())
-        if tokenizer is None or tokenizer.eos_token is None or tokenizer.pad_token is None:
-            key = "model.tokenizer" if self.args.model.tokenizer else "model.name_or_path"
-            raise self.args.error(
-                key, "gives no tokenizer with an end and a pad token. Name one that has, such as T5's."
-            )
+        tokenizer = cast(PreTrainedTokenizerBase, super().build_tokenizer())
+        require_tokens(tokenizer, ("eos", "pad"), self.args)
         set_languages(tokenizer, self.task.src_lang, self.task.tgt_lang, self.args)
         self.adds_end = tokenizer.eos_token_id in tokenizer(text_target="a")["input_ids"]
         return tokenizer
 
     def build_config(self) -> PreTrainedConfig:
-        config = super().build_config()
-        if config is None or not config.is_encoder_decoder:
-            raise self.args.error("model", "must have an encoder and a decoder. For a decoder, set trainer: causal_lm")
-        if config.model_type.endswith("t5") and getattr(config, "decoder_start_token_id", None) is None:
-            config.decoder_start_token_id = config.pad_token_id  # A new config lacks what all published ones have.
-        return config
+        return as_encoder_decoder(super().build_config(), self.args)
 
     def build_model(self) -> nn.Module:
         model = self.empty_model(AutoModelForSeq2SeqLM)
         start_in_target_language(model.generation_config, self.tokenizer)
-        if _drops_layers(model):
-            advice = "Set model.config: {encoder_layerdrop: 0.0, decoder_layerdrop: 0.0}"
-            if self.args.train.activation_checkpointing:
-                raise self.args.error("train.activation_checkpointing", f"does not work with LayerDrop. {advice}")
-            logging.getLogger("surefoot").info(
-                f"With LayerDrop, ranks gather all layers at once. {advice} to save memory."
-            )
+        check_layerdrop(model, self.args)
         return model
 
     def find_blocks(self, model: nn.Module) -> list[nn.Module]:
         """With LayerDrop each rank skips other layers, and would wait for the others to gather them."""
-        return [] if _drops_layers(model) else super().find_blocks(model)
+        return [] if drops_layers(model) else super().find_blocks(model)
 
     def build_forward(self) -> TargetForward:
         return TargetForward(self.model, max_seq_len=self.max_seq_len, fast=self.args.model.fast_path)
@@ -110,7 +100,3 @@ class Seq2SeqTrainer(BaseTrainer):
         prompts = [length for batch in batches for length in batch["attention_mask"].sum(1).tolist()]
         targets = [length for batch in batches for length in (batch["labels"] != IGNORE).sum(1).tolist()]
         return self.flop_counter(prompts, sum(targets), targets), self.flop_counter.six_n(sum(prompts), sum(targets))
-
-
-def _drops_layers(model: nn.Module) -> bool:
-    return any(getattr(module, "layerdrop", 0) for module in model.modules())

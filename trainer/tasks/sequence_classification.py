@@ -16,7 +16,8 @@ from trainer.data import usable_parts
 from trainer.forward import ClassifierForward, find_layout
 from trainer.tasks.correlations import correlations
 from trainer.tasks.label_cells import items_of
-from trainer.tasks.problem_types import MULTI, REGRESSION, SINGLE, find_targets
+from trainer.tasks.labels import Labels
+from trainer.tasks.problem_types import MULTI, REGRESSION, SINGLE, Targets, choose_targets
 from trainer.tasks.tokens import check_vocabulary
 
 
@@ -32,6 +33,7 @@ class SequenceClassificationTrainer(BaseTrainer):
     tokenizer: PreTrainedTokenizerBase
     model_config: PreTrainedConfig
     forward: ClassifierForward
+    targets = Targets(SINGLE, Labels([]))  # for a subclass whose `build_config` settles the classes itself
 
     def build_tokenizer(self) -> PreTrainedTokenizerBase:
         tokenizer = cast(PreTrainedTokenizerBase | None, super().build_tokenizer())
@@ -53,7 +55,7 @@ class SequenceClassificationTrainer(BaseTrainer):
             )
         # A subclass may have a `Task` with only `labels`.
         asked = {name: getattr(self.task, name, None) for name in ("problem_type", "multi_hot")}
-        self.targets = self.world.run_on_rank0(lambda: find_targets(self.args, config, self.task.labels, **asked))
+        self.targets = self.world.run_on_rank0(lambda: choose_targets(self.args, config, self.task.labels, **asked))
         self.labels = self.targets.labels
         others = {name: value for name, value in self.args.task.items() if name not in asked}
         self.args.task = others | self.targets.settings()  # so that a checkpoint needs no training data to open
@@ -89,7 +91,7 @@ class SequenceClassificationTrainer(BaseTrainer):
         return Example(dict(fields), len(fields["input_ids"]), truncated)
 
     def encoding_settings(self) -> dict[str, object]:
-        code = [Path(inspect.getfile(each)).read_text("utf-8") for each in (find_targets, items_of)]
+        code = [Path(inspect.getfile(each)).read_text("utf-8") for each in (choose_targets, items_of)]
         return {**super().encoding_settings(), "ids": self.labels.known, "code": code}
 
     def finish_batch(self, batch: Batch) -> None:

@@ -6,12 +6,19 @@ from collections.abc import Iterator, Sequence
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from trainer import Row, RowError
+from trainer import Recipe, Row, RowError
 from trainer.data import usable_parts
 
 # A tokenizer takes 150 times its text's memory. A cut before a space leaves the words' tokens as they were.
 CHUNK = re.compile(r".{1,65536}(?=\s|\Z)|.{1,65536}", re.DOTALL)
 SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def require_tokens(tokenizer: PreTrainedTokenizerBase | None, kinds: Sequence[str], args: Recipe) -> None:
+    for kind in kinds:
+        if getattr(tokenizer, f"{kind}_token", None) is None:
+            key = "model.tokenizer" if args.model.tokenizer else "model.name_or_path"
+            raise args.error(key, f"gives no tokenizer with a {kind}_token, which this trainer needs. Name another.")
 
 
 def text_of(row: Row, column: str) -> str:

@@ -1,8 +1,32 @@
-"""The language tokens of multilingual translation models, such as mBART, NLLB and M2M100."""
+"""What some encoder-decoders need: a start token, care with LayerDrop, and the tokens that name languages."""
 
-from transformers import GenerationConfig, PreTrainedTokenizerBase
+import logging
+
+from torch import nn
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from trainer import Recipe
+
+
+def as_encoder_decoder(config: PreTrainedConfig | None, args: Recipe) -> PreTrainedConfig:
+    if config is None or not config.is_encoder_decoder:
+        raise args.error("model", "must have an encoder and a decoder. For a decoder, set trainer: causal_lm")
+    if config.model_type.endswith("t5") and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = config.pad_token_id  # A new config lacks what all published ones have.
+    return config
+
+
+def drops_layers(model: nn.Module) -> bool:
+    return any(getattr(module, "layerdrop", 0) for module in model.modules())
+
+
+def check_layerdrop(model: nn.Module, args: Recipe) -> None:
+    if not drops_layers(model):
+        return
+    advice = "Set model.config: {encoder_layerdrop: 0.0, decoder_layerdrop: 0.0}"
+    if args.train.activation_checkpointing:
+        raise args.error("train.activation_checkpointing", f"does not work with LayerDrop. {advice}")
+    logging.getLogger("surefoot").info(f"With LayerDrop, ranks gather all layers at once. {advice} to save memory.")
 
 
 def set_languages(tokenizer: PreTrainedTokenizerBase, source: str | None, target: str | None, args: Recipe) -> None:
