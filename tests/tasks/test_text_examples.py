@@ -161,6 +161,15 @@ def test_preview_shows_a_prompt_and_its_target_and_the_names_of_a_rows_classes(h
     assert "  targets: x, y\n" in preview(recipe_for(home, "multi_label", "unused", data))
 
 
+def test_preview_shows_each_text_of_an_embeddings_row(home, tmp_path, preview):
+    data = write_jsonl(tmp_path / "d.jsonl", [{"anchor": "a", "positive": "b", "negative": ["c d", "e"]}])
+    shown = preview(recipe_for(home, "bert", "unused", data, trainer="embedding"))
+    assert shown.partition("(13 tokens)\n")[2].partition("\n\n")[0].split("\n") == [
+        *("  anchor_input_ids:", "  | [CLS] a [SEP]", "  positive_input_ids:", "  | [CLS] b [SEP]"),
+        *("  negative_input_ids:", "  | [CLS] c d [SEP]", "  | [CLS] e [SEP]"),
+    ]
+
+
 class Policy(BaseTrainer):
     def build_dataset(self, source, train):
         return [{"state": np.ones(2, np.float32)}] * 3

@@ -31,7 +31,7 @@ def load_example(trainer: BaseTrainer, example: Example) -> Loaded:
     def observe(examples: list[Example]) -> Batch:
         nonlocal loaded, method
         loaded, method = Loaded(replace(example, fields=copy.deepcopy(examples[0].fields))), "collate"
-        if type(trainer).collate is not BaseTrainer.collate:  # which only pads
+        if not collate.__module__.startswith(("trainer.base", "trainer.tasks.")):  # Ours only lay examples out.
             before = _global_random_state()
             batch = collate(examples)
             caveat = "collate draws from the global generators, so the step will draw otherwise"
@@ -53,7 +53,10 @@ def _with_row_of(batch: Batch, example: Example) -> Example:
     """The fields that `collate` has changed or added, where they are a row for the one example."""
     fields = dict(example.fields)
     for name, value in batch.items() if isinstance(batch, Mapping) else ():
-        if isinstance(value, torch.Tensor) and value.shape[:1] == (1,) and name != "attention_mask":
+        if not isinstance(value, torch.Tensor) or value.shape[:1] != (1,):
+            continue
+        # New whole numbers of other names are bookkeeping, such as masks and places.
+        if name in fields or name.endswith(("input_ids", "labels")) or value.is_floating_point():
             row = Example({name: value[0]}, 0)[name]
             is_renamed = name == "labels" and np.array_equal(row, fields.get("decoder_labels", ()))
             if not is_renamed and not np.array_equal(row, fields.get(name, ())):

@@ -14,6 +14,7 @@ from trainer.build_options import BuildOptions, Stage
 from trainer.cli.loaded_example import load_example
 from trainer.data import IGNORE, Example, StepLoader
 from trainer.data.datasets import IndexedDataset
+from trainer.data.iterable.steps import IterableSteps
 from trainer.data.local_sequences import LocalSequences
 from trainer.data.notes import EQUAL_PAIR
 from trainer.data.row import printable
@@ -39,6 +40,8 @@ def run(options: argparse.Namespace) -> int:
     for name, spec in specs.items():
         loader = trainer.build_dataloader(spec, train=train)
         print(printable(f"data.{'train' if train else 'eval'} {name}".strip()))
+        if loader.readers:
+            print("As one process reads it. If the dataset shards itself, several ranks have other steps.")
         local_sequences = _steps_from(loader, options.step or 1)
         if options.step:
             local = next(local_sequences)
@@ -66,6 +69,8 @@ def _counts_tokens(has_text: bool, lengths: Iterable[int]) -> bool:
 def _steps_from(loader: StepLoader, step: int) -> Iterator[LocalSequences]:
     """The steps from this one to the end of its epoch, before the trainer groups and collates them."""
     steps, epoch, before = loader.steps, 0, step - 1
+    if isinstance(steps, IterableSteps):
+        return _iterated_steps_from(steps, step)
     if not isinstance(steps, IndexedSteps):
         return itertools.islice(steps.local_sequences({"epoch": 0, "position": 0}, 0, 1), before, None)
     while before >= (count := -(-steps.count_sequences(epoch) // steps.batch_size)):
@@ -73,6 +78,18 @@ def _steps_from(loader: StepLoader, step: int) -> Iterator[LocalSequences]:
             raise UserError(f"--step is {step}, but the evaluation has only {count} steps.")
         epoch, before = epoch + 1, before - count
     return steps.local_sequences({"epoch": epoch, "position": before * steps.batch_size}, 0, 1)
+
+
+def _iterated_steps_from(steps: IterableSteps, step: int) -> Iterator[LocalSequences]:
+    """An epoch's length is known only once it has been read."""
+    position, done = {"epoch": 0, "position": 0}, 0
+    while done < step:
+        if done and not steps.train:
+            raise UserError(f"--step is {step}, but the evaluation has only {done} steps.")
+        for local in steps.local_sequences(position, 0, 1):
+            if (done := done + 1) >= step:
+                yield local
+        position = steps.epoch_start(local.state["epoch"] + 1, local.state)
 
 
 def _print_step(step: int, local: LocalSequences, has_text: bool) -> None:
@@ -92,7 +109,12 @@ def _print_example(stored: Example, trainer: BaseTrainer) -> None:
         labels = fields.pop(labels_name) if np.shape(fields.get(labels_name, 0)) == ids.shape else None
         if name != "input_ids":
             lines.append(f"{printable(name)}:")
-        lines += _token_lines(ids, labels, trainer)
+        lengths_name = name.removesuffix("input_ids") + "lengths"
+        if labels is None and _are_ids(lengths := fields.get(lengths_name)) and lengths.sum() == len(ids):
+            texts = np.split(ids, np.cumsum(fields.pop(lengths_name))[:-1])  # several, end to end
+            lines += [line for text in texts for line in _token_lines(text, None, trainer)]
+        else:
+            lines += _token_lines(ids, labels, trainer)
     if tokenizer and _are_ids(target := fields.get("decoder_labels")):
         target = target[target != IGNORE]
         del fields["decoder_labels"]
@@ -135,7 +157,7 @@ def _describe(name: str, value: object, trainer: BaseTrainer) -> str:
     if config and is_multi_label and value.shape == (config.num_labels,):
         classes = zip(own_labels(config), value, strict=True)
         return ", ".join(label if x == 1 else f"{label} ({x:g})" for label, x in classes if x) or "none"
-    return f"{value.dtype} array of shape {value.shape}" if value.size > 16 else str(value)
+    return f"{value.dtype} array of shape {value.shape}" if value.size > 16 else str(value).replace("\n", "")
 
 
 def _marked_text(ids: np.ndarray, learnt: np.ndarray, tokenizer: PreTrainedTokenizerBase) -> str:
@@ -171,6 +193,7 @@ def _print_figures(loader: StepLoader, packing: bool, has_text: bool) -> None:
         truncated, targets = sum(e.truncated for e in examples), sum(e.count_targets() or 0 for e in examples)
         fill, left_out = lengths.sum() / len(sequences), None
     least, median, high, most = np.percentile(lengths, [0, 50, 95, 100], method="nearest")
+    uncounted = "not known (an iterable with no length)" if loader.readers else "endless (streaming)"
     figures = {
         "examples": f"{len(lengths):,}",
         "tokens": f"{lengths.sum():,}",
@@ -179,7 +202,7 @@ def _print_figures(loader: StepLoader, packing: bool, has_text: bool) -> None:
         "left out": left_out,
         "labelled tokens": f"{targets / lengths.sum():.1%}" if targets else None,
         "packing efficiency": f"{fill / loader.max_seq_len:.1%}" if packing else "packing is off",
-        "steps in an epoch": f"{count:,}" if (count := loader.count_steps(1)) else "endless (streaming)",
+        "steps in an epoch": f"{count:,}" if (count := loader.count_steps(1)) else uncounted,
     }
     if not _counts_tokens(has_text, np.unique(lengths)):
         figures = {name: figures[name] for name in ("examples", "left out", "steps in an epoch")}
