@@ -98,6 +98,17 @@ def test_what_cannot_be_split_is_refused(tmp_path):
         OwnTestSet(runs.recipe(tmp_path / "run", "unused", data__eval_fraction=0.5))
 
 
+def test_a_held_out_view_in_another_order_is_told(tmp_path, caplog):
+    class Views(BaseTrainer):
+        def build_dataset(self, source, train):
+            items = [{"input_ids": [3, 4 + train], "id": n} for n in range(9)]
+            return items if train or source == "same" else items[::-1]
+
+    for source in ("same", "reversed"):
+        Views(runs.recipe(tmp_path / source, source, data__eval_fraction=0.5))
+        assert ("has another 'id' with train=False" in caplog.text) == (source == "reversed")
+
+
 def test_a_run_trains_on_one_side_and_it_and_eval_score_the_other(tmp_path, capsys, caplog):
     rows, model = runs.write_rows(tmp_path / "rows.jsonl", 20), runs.save_model(tmp_path / "model")
     settings = dict(runs.PLAIN_SGD, data__eval_fraction=0.2, eval__best_metric="loss")

@@ -87,8 +87,8 @@ class DataConfig:
         for section in ("eval", "checkpoint"):
             if self.streaming and getattr(recipe, section).each_epoch:
                 instead = "eval.eval_steps" if section == "eval" else "checkpoint.save_steps"
-                problem = f"is true, but data.streaming reads one endless epoch. Set {instead} instead."
-                raise recipe.error(f"{section}.each_epoch", problem)
+                cause = "is true, but data.streaming reads one endless epoch."
+                raise recipe.error(f"{section}.each_epoch", f"{cause} Set {instead} instead.")
         if self.eval_fraction and (problem := self._why_no_split()):
             raise recipe.error("data.eval_fraction", problem)
         if problem := template_kwargs_problem(self.chat_template_kwargs):

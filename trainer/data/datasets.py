@@ -20,8 +20,10 @@ from trainer.data.example import Example
 from trainer.data.sources import Source, find_sources
 from trainer.data.streaming import Stream
 from trainer.errors import UserError
+from trainer.rng import seeded
 
 logger = logging.getLogger("surefoot")
+SAMPLE_ITEMS = 16
 
 
 class MapDataset(Protocol):
@@ -90,13 +92,33 @@ def check_same_data(datasets: list[object], gather: Callable[[list[str]], list[l
 
 def _check_same_whole(datasets: list[object]) -> None:
     """The sides of `data.eval_fraction` are chosen by number, so they must be chosen from the same items."""
-    sizes = [len(dataset.whole) for dataset in datasets if isinstance(dataset, Subset)]
+    wholes = [dataset.whole for dataset in datasets if isinstance(dataset, Subset)]
+    sizes = [len(whole) for whole in wholes]
     if other := next((size for size in sizes if size != sizes[0]), None):
         raise UserError(
             f"data.eval_fraction splits one data set, but `build_dataset` gave {sizes[0]:,} items with train=True and "
             f"{other:,} with train=False. Return the same items in the same order both times, or remove "
             "data.eval_fraction."
         )
+    if len(wholes) > 1 and not isinstance(wholes[0], IndexedDataset):
+        _warn_of_another_order(*wholes[:2])
+
+
+def _warn_of_another_order(trained: MapDataset, held_out: MapDataset) -> None:
+    """Augmentation may change arrays, so only single whole numbers and texts, such as labels, are compared."""
+    for number in range(0, len(trained), -(-len(trained) // SAMPLE_ITEMS)):
+        views = []
+        for whole in (trained, held_out):
+            with seeded("item", number):
+                fields = as_example(whole[number], number, None).fields
+            values = {name: x.item() if getattr(x, "ndim", None) == 0 else x for name, x in fields.items()}
+            views.append({name: x for name, x in values.items() if isinstance(x, (int, str))})
+        if name := next((name for name, value in views[0].items() if views[1].get(name, value) != value), None):
+            logger.warning(
+                f"Item {number} of `build_dataset` has another {name!r} with train=False than with train=True. If the "
+                "items are in another order, data.eval_fraction evaluates on some that are trained on."
+            )
+            return
 
 
 def _warn_of_held_out_files(sources: list[Source]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from trainer.config.schema import Recipe
 from trainer.data.cache import cache_folder
-from trainer.data.datasets import IndexedDataset, MapDataset, as_example, check_has_items
+from trainer.data.datasets import SAMPLE_ITEMS, IndexedDataset, MapDataset, as_example, check_has_items
 from trainer.data.epochs import count_each, mixture_period, most_epochs
 from trainer.data.example import Example
 from trainer.data.file_hashes import hash_json
@@ -22,7 +22,6 @@ from trainer.progress import note_progress
 from trainer.rng import hash_seed, seeded
 
 logger = logging.getLogger("surefoot")
-SAMPLE_ITEMS = 16
 
 
 def no_full_step(args: Recipe, sequences: int, epoch: int) -> UserError:

@@ -143,7 +143,7 @@ class Reader:
         with seeded(self.seed, "iterable", epoch):
             iterator = self._iterator = begin()
         for start in itertools.count(first, self.chunk_size):
-            examples = []
+            examples: list[Example] = []
             with seeded(self.seed, "iterable", epoch, start):
                 while len(examples) < self.chunk_size:
                     try:

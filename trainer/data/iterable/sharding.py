@@ -58,7 +58,7 @@ class Overlap:
         holders.add((rank, worker))
 
     def warning(self) -> str | None:
-        if self.shards == 1 or self.across < BEYOND_CHANCE * (1 + self.within * (self.shards - 1)):
+        if self.shards == 1 or self.across < BEYOND_CHANCE * (self.shards - 1) * (1 + self.within):
             return None
         return (
             f"Of {self.seen:,} examples from the iterable data set, {self.across:,} had come from another rank or "
