@@ -115,10 +115,12 @@ class WithStatistics(Contrastive):
     def build_model(self):
         model = Towers()
         model.first = nn.Sequential(model.first, nn.Flatten(0, 1), nn.BatchNorm1d(10), nn.Unflatten(0, (2, -1)))
+        nn.utils.parametrizations.spectral_norm(model.last)
+        model.last.parametrizations.weight[0]._v.normal_()  # far from settled, so each pass moves it
         return model
 
 
-def test_running_twice_counts_once_in_batch_norms_statistics(tmp_path):
+def test_running_twice_counts_once_in_buffers_that_the_forward_pass_updates(tmp_path):
     trainer = build_trainer(plain_recipe(tmp_path, WithStatistics, train__max_steps=1, train__micro_batch_size=2))
     trainer.train()
     assert trainer.model.first[2].num_batches_tracked == 4

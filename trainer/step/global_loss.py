@@ -46,9 +46,7 @@ class GlobalLossModule(TrainModule):
     def accumulate(
         self, step: Step, compute_loss: ComputeLoss, sums: Sums, after_micro_batch: Callable[[], None]
     ) -> None:
-        # The first micro-batch keeps its graph, and so runs only once. But in an exact run its bits must not depend
-        # on whether it is a rank's first.
-        keeps_graph = not self.args.train.exact
+        keeps_graph = self._keeps_first_graph(step)
         cached = self._first_pass(step, range(int(keeps_graph), step.num_micro_batches))
         for number in range(step.num_micro_batches):
             with self.training_pass(step, number):
@@ -57,7 +55,7 @@ class GlobalLossModule(TrainModule):
                     cached = [_cut_off(live), *cached] if keeps_graph else cached
                     loss = self._differentiate(step, compute_loss, cached)
                 if number or not keeps_graph:
-                    _add_drift(sums, live.rows, cached[number].rows)
+                    _add_drift(sums, live.rows, cached[number].rows, is_real=number < len(step.micro_batches))
                 self.on_phase("backward")
                 backward(_surrogate(live.rows, cached[number].rows), self.model.module)
             del live
@@ -80,13 +78,22 @@ class GlobalLossModule(TrainModule):
         sums.add_loss(loss, weight=float(is_first))
         return [self.predictions_of(loss, places)] if is_first and loss.predictions else []
 
+    def _keeps_first_graph(self, step: Step) -> bool:
+        """Then that micro-batch runs only once, after the others' first pass.
+
+        In an exact run its bits must not depend on being a rank's first. And buffers that a forward pass updates, such
+        as spectral norm's, must meet the micro-batches in the same order both times.
+        """
+        return not self.args.train.exact and (step.num_micro_batches == 1 or not self._before_first_pass.places)
+
     def _first_pass(self, step: Step, numbers: range) -> list[Part]:
         """What it adds to buffers, such as BatchNorm's statistics, is undone, since the second pass adds it again."""
         self.on_phase("representing")
         self._before_first_pass.save()
         parts = []
         for number in numbers:
-            with self.model.running(0, step.num_micro_batches + 1), torch.no_grad():
+            not_the_last = self.model.running(0, step.num_micro_batches + 1)
+            with not_the_last, torch.no_grad(), self.model.single_values.quietly():
                 part = self._represent(step, number)
             parts.append(_cut_off(part))
         self._before_first_pass.restore()
@@ -152,8 +159,8 @@ def _surrogate(live: Rows, cached: Rows) -> Tensor:
     return sum(terms[1:], terms[0])
 
 
-def _add_drift(sums: Sums, live: Rows, cached: Rows) -> None:
+def _add_drift(sums: Sums, live: Rows, cached: Rows, is_real: bool) -> None:
     for name, value in live.items():
         if isinstance(value, Tensor) and isinstance(first := cached[name], Tensor) and value.requires_grad:
-            sums.add(DRIFT, (value.detach().float() - first.detach()).square().sum())
+            sums.add(DRIFT, (value.detach().float() - first.detach()).square().sum() * is_real)
             sums.add(SIZE, first.detach().float().square().sum())
