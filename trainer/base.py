@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, SupportsFloat, cast
 
@@ -58,7 +58,7 @@ from trainer.optim.schedule import build_scheduler
 from trainer.parallel.blocks import transformer_blocks
 from trainer.parallel.dims import ParallelDims
 from trainer.parallel.distributed import DistContext, init_distributed
-from trainer.rng import preserved_rng, seed_all, seed_host, seed_rank
+from trainer.rng import preserved_rng, seed_all, seed_host, seed_rank, seeded
 from trainer.run.folder import RunFolder
 from trainer.run.hooks import CallbackSpec, Hooks, plan_callbacks
 from trainer.run.lifecycle import Run
@@ -477,8 +477,11 @@ class BaseTrainer:
         return self.args.data.num_workers
 
     def build_dataloader(self, source: DataSource, train: bool) -> StepLoader:
+        # Both sides of a split must come from the same items, also if `build_dataset` draws or shuffles them.
+        with seeded("split", self.args.train.seed) if self.args.data.eval_fraction else nullcontext():
+            dataset = self.build_dataset(source, train)
         return StepLoader(
-            self.build_dataset(source, train),
+            dataset,
             self.args,
             max_seq_len=self.max_seq_len,
             rank=self.layout.data_rank,

@@ -109,6 +109,16 @@ def test_a_held_out_view_in_another_order_is_told(tmp_path, caplog):
         assert ("has another 'id' with train=False" in caplog.text) == (source == "reversed")
 
 
+def test_a_data_set_that_shuffles_with_the_global_generator_keeps_its_sides_apart(tmp_path):
+    class Shuffles(BaseTrainer):
+        def build_dataset(self, source, train):
+            return [{"input_ids": [3, n]} for n in torch.randperm(40).tolist()]
+
+    trainer = Shuffles(runs.recipe(tmp_path, "unused", data__eval_fraction=0.5))
+    sides = trainer.train_dataloader.examples, trainer.eval_dataloaders[""].examples
+    assert sorted(example["input_ids"][1] for examples in sides for example in examples) == list(range(40))
+
+
 def test_a_run_trains_on_one_side_and_it_and_eval_score_the_other(tmp_path, capsys, caplog):
     rows, model = runs.write_rows(tmp_path / "rows.jsonl", 20), runs.save_model(tmp_path / "model")
     settings = dict(runs.PLAIN_SGD, data__eval_fraction=0.2, eval__best_metric="loss")
