@@ -14,6 +14,7 @@ from trainer.check.launch import run_elsewhere
 from trainer.check.layouts import Layouts
 from trainer.check.observer import Trace
 from trainer.check.recipes import (
+    SMALLEST_RATE,
     describe_ranks,
     exact_layouts,
     layout_for,
@@ -70,6 +71,10 @@ class Checks:
         if self.args.train.exact:
             yield "exact", unsteady or self._on_ranks(lambda: self._exact(unbroken))
 
+        if unbroken.batch_norm:  # Held at its running statistics, it no longer damps rounding at the recipe's rate.
+            self.args.optimizer.lr = SMALLEST_RATE
+            for group in self.args.optimizer.groups:
+                group.lr = group.lr and min(group.lr, SMALLEST_RATE)
         yield "micro-batches", (micro := _guarded("In fp32 and without dropout, a run", lambda: self._micro(unsteady)))
         if not hasattr(self, "layouts"):
             return

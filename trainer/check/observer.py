@@ -57,6 +57,8 @@ class Trace:
     set_on_save: set[tuple[str, str]] = field(default_factory=set)
     """Too late for the checkpoint to hold."""
     batch_norm: bool = False
+    held_batch_norm: bool = False
+    """Whether it used its running statistics, so that the rest of the model could be checked."""
     shards_itself: bool = False
     """Whether an iterable dataset gave each rank examples of its own."""
     seconds: float = 0.0

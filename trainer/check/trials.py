@@ -61,9 +61,11 @@ def train_plainly(
     for module in trainer.model.modules():
         if isinstance(module, nn.RNNBase):
             module.dropout = 0.0
+    holds_batch_norm = _hold_batch_norm(trainer.model)
     if draws:
         draws(trainer)
     trace = _observe(trainer, thorough=False)
+    trace.held_batch_norm = holds_batch_norm
     if export is None:
         return trace, None
     try:
@@ -85,6 +87,20 @@ def score_export(open_export: Callable[[Path, Recipe], BaseTrainer], args: Recip
             raise UserError(f"transformers finds no {missing[0]} in it.")
         trainer.model.load_state_dict(alone.state_dict())
     return _score(trainer, like.micro_batch, like.state)
+
+
+def _hold_batch_norm(model: nn.Module) -> bool:
+    """At its running statistics, in a transformers model, where it is not the user's to replace. Whether it has any."""
+    if not isinstance(model, transformers.PreTrainedModel):
+        return False
+
+    def hold(module: nn.Module, _args: object) -> None:
+        module.eval()
+
+    norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+    for module in norms:
+        module.register_forward_pre_hook(hold)
+    return bool(norms)
 
 
 def _observe(trainer: BaseTrainer, thorough: bool) -> Trace:

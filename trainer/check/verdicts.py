@@ -118,7 +118,9 @@ def judge_division(base: Trace, other: Trace, how: str, on_ranks: bool, random_t
         return Verdict("FAILED", f"{how}, the run first differs at step {step}: {summary}.", cause)
     if max(other.steps) != max(base.steps):
         return _other_end(base, other, how)
-    return Verdict("ok", f"{how}, the losses differ by at most {largest_gap(base, other):.0e}.")
+    held = " For this BatchNorm used its running statistics. In a run, it makes the result depend on the layout."
+    summary = f"{how}, the losses differ by at most {largest_gap(base, other):.0e}."
+    return Verdict("ok", summary + held * base.held_batch_norm)
 
 
 def judge_export(trained: Score, loaded: Score) -> Verdict:
@@ -170,7 +172,7 @@ def _why_inexact(base: Trace, other: Trace, part: str) -> str:
 
 def _why_divided(base: Trace, ours: Seen, theirs: Seen, step: int, on_ranks: bool, random_targets: bool) -> str:
     summed = "Return the sum over the batch's targets (reduction='sum'): the step divides by their count."
-    if base.batch_norm:
+    if base.batch_norm and not base.held_batch_norm:
         return "BatchNorm takes its statistics from each micro-batch. Use LayerNorm or GroupNorm."
     if ours.targets != theirs.targets and not random_targets:
         return f"`count_targets` gives {ours.targets} in all instead of {theirs.targets}. It may be counting padding."
