@@ -64,6 +64,8 @@ def _may_be_misplaced(key: str, section: str) -> bool:
     home = key.rpartition(".")[0]
     if home.partition(".")[0] not in CORE_SECTIONS:
         return section in ("", "logging")
+    if key == "optimizer.groups":
+        return section in ("", "train", "scheduler")
     return home != "model.lora" or "_" in key or section in ("", "model")
 
 
