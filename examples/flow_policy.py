@@ -1,7 +1,8 @@
 """A robot's policy, trained by flow matching:  surefoot train --config configs/flow_policy.yaml"""
 
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -118,10 +119,9 @@ class PolicyTrainer(BaseTrainer):
         task = self.task
         policy = FlowPolicy(task.observation_size, task.action_size, task.horizon, task.width, task.depth)
         if hasattr(self, "train_dataloader"):  # `export` and `eval` read no training data, and load the statistics.
-            examples = self.train_dataloader.examples
-            if not isinstance(examples, Sized):
+            if self.args.data.streaming:
                 raise self.args.error("data.streaming", "leaves no data to take the statistics from. Remove it.")
-            frames = [examples[number] for number in range(len(examples))]
+            frames = list(cast(Sequence[Example], self.train_dataloader.examples))
             policy.observations.fit(np.stack([frame["observation"] for frame in frames]))
             policy.actions.fit(np.stack([frame["actions"][0] for frame in frames]))
         return policy

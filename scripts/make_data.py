@@ -64,7 +64,8 @@ def write_reaching(out: Path) -> None:
         for _ in range(count):
             hand, goal = (complex(draw.randint(200, 800), draw.randint(-300, 300)) for _ in range(2))
             curve = draw.choice([-0.5j, 0.5j])
-            observations, actions = [], []
+            observations: list[list[int]] = []
+            actions: list[list[int]] = []
             while not actions or abs(goal - hand) > 5:
                 move = (goal - hand) * (1 + curve) / 2
                 move *= min(1, 40 / max(1, abs(move)))

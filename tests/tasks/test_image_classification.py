@@ -229,6 +229,21 @@ def test_a_processor_that_cannot_work_is_refused_at_the_start(args, processor, m
         build_trainer(args(task__processor=processor))
 
 
+def test_a_text_model_and_packing_are_refused(args):
+    with pytest.raises(UserError, match="must be one that can classify images"):
+        build_trainer(args(model__name_or_path=None, model__config={"model_type": "bert"}))
+    with pytest.raises(UserError, match=r"data\.packing is for text"):
+        build_trainer(args(data__packing=True))
+
+
+def test_held_out_images_are_not_augmented(args):
+    plain = load(args())[1]["pixel_values"]
+    trainer = build_trainer(args(task__augment=AUGMENT, data__eval_fraction=0.3))
+    for loader, unchanged in ((trainer.train_dataloader, False), (trainer.eval_dataloaders[""], True)):
+        images = [image for step in loader for micro in step.micro_batches for image in micro.batch["pixel_values"]]
+        assert {any(torch.equal(image, each) for each in plain) for image in images} == {unchanged}
+
+
 def test_flops_are_those_of_the_layers_that_an_image_passes(args):
     config = {"model_type": "convnext", "num_stages": 1, "hidden_sizes": [8], "depths": [1]}
     trainer = build_trainer(args(model__name_or_path=None, model__config=config, task__processor={"size": 16}))

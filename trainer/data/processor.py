@@ -48,8 +48,9 @@ def build_image_processor(args: Recipe, config: PreTrainedConfig, settings: Mapp
 
     def load(changes: Mapping[str, object]) -> BaseImageProcessor:
         values = {**(stored or {}), **changes}
-        options = {"config": config, "processor_config": values, "backend": "pil", "trust_remote_code": False}
-        return transformers.AutoImageProcessor.from_pretrained(os.curdir, **options)  # It reads no file.
+        return transformers.AutoImageProcessor.from_pretrained(  # Given these, it reads no file.
+            os.curdir, config=config, processor_config=values, backend="pil", trust_remote_code=False
+        )
 
     try:
         known = {*(own := load({})).to_dict(), *own.valid_kwargs.__annotations__}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModelForImageClassification, PreTrainedConfig
+from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, AutoModelForImageClassification, PreTrainedConfig
 
 from trainer import BaseTrainer, Batch, Example, Loss, Row, Step, setting
 from trainer.data import Dataset, DataSource, workers_for_images
@@ -27,8 +27,10 @@ class ImageClassificationTrainer(BaseTrainer):
 
     def build_config(self) -> PreTrainedConfig:
         args, config = self.args, super().build_config()
-        if config is None:
-            raise args.error("model", "needs a name_or_path or a config with a model_type.")
+        if config is None or type(config) not in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+            raise args.error("model", "must be one that can classify images, such as google/vit-base-patch16-224.")
+        if args.data.packing:
+            raise args.error("data.packing", "is for text. Remove it.")
         self.images = Preprocessing(args, config, self.task.processor)
         self.labels = settle_classes(args, config, self.task.labels, self.world.run_on_rank0)
         # In the recipe, so that a checkpoint needs no training data to open.
@@ -55,7 +57,8 @@ class ImageClassificationTrainer(BaseTrainer):
         return super().build_dataset(source, train)
 
     def encoding_settings(self) -> dict[str, object]:
-        return {**super().encoding_settings(), "ids": self.labels.known, "images": self.image_stamps}
+        task = {key: value for key, value in self.args.task.items() if key not in ("augment", "processor")}
+        return {"task": task, "ids": self.labels.known, "images": self.image_stamps}
 
     def transform(self, example: Example) -> Example:
         image = open_unchanged(example)
