@@ -21,6 +21,7 @@ from tests.precision.families import (
 )
 from tests.ranks import run_on_ranks
 from tests.runs import At, assert_identical, recipe, save_model, train, write_rows
+from trainer import UserError
 
 WHOLLY_IN_BF16 = ("value_head", "t5")
 """Their language models have a bf16 residual stream, where the plain loop's is fp32."""
@@ -52,6 +53,8 @@ def on_ranks(home):
 
 def exact_runs(home):
     changes = dict(train__exact=True, train__micro_batch_size=1, train__activation_checkpointing=True)
+    with pytest.raises(UserError, match=r"changes the frozen weight teacher\..*on_step_end"):
+        trained(home / "momentum", "momentum", train__exact=True)
     return {name: trained(home / name, name, **changes) for name in ("value_head", "whisper")}
 
 
@@ -77,6 +80,7 @@ def sharded(tmp_path_factory):
     return run_on_ranks(2, on_ranks, tmp_path_factory.mktemp("autocast"))[0]
 
 
+@pytest.mark.slow
 def test_two_ranks_have_the_plain_loops_result_and_an_average_in_a_frozen_submodule_moves(sharded):
     for case, ours in sharded[0].items():
         make = MODELS[case.partition(",")[0]]
@@ -85,11 +89,18 @@ def test_two_ranks_have_the_plain_loops_result_and_an_average_in_a_frozen_submod
         assert "momentum" not in case or error_of_update(make, ours, theirs, "teacher") < 0.05
 
 
-def test_timesteps_arrive_as_given_and_a_callbacks_call_is_under_autocast(sharded, tmp_path):
-    for times, ours, theirs in (sharded[1], arrivals(tmp_path)):
-        assert set(times) <= set(TIMESTEPS) and torch.equal(ours, theirs)
+def test_timesteps_arrive_as_given_and_a_callbacks_call_is_under_autocast(tmp_path):
+    times, ours, theirs = arrivals(tmp_path)
+    assert set(times) == set(TIMESTEPS) and torch.equal(ours, theirs)
 
 
+@pytest.mark.slow
+def test_they_do_under_fsdp_too(sharded):
+    times, ours, theirs = sharded[1]
+    assert set(times) <= set(TIMESTEPS) and torch.equal(ours, theirs)
+
+
+@pytest.mark.slow
 def test_an_exact_run_with_weights_of_both_types_has_the_same_bits_on_two_ranks(sharded, tmp_path):
     for name, alone in run_on_ranks(1, exact_runs, tmp_path)[0].items():
         assert_identical(sharded[2][name], alone)
@@ -102,6 +113,11 @@ def test_a_wrapped_models_frozen_matrices_take_two_bytes_each_and_its_head_can_b
     assert {layer.weight.dtype for layer in layers} == {torch.bfloat16} and model.head.weight.dtype == torch.float32
     assert model.head(model.language(batch_of(make_rows(2))["ids"]).last_hidden_state).shape == (2, 5, 1)
     assert not torch.is_autocast_enabled("cpu")
+
+
+def test_a_deep_copy_of_a_wrapper_computes_as_it_does(tmp_path):
+    model, batch = build(tmp_path, ValueHead).model, batch_of(make_rows(3))
+    assert torch.equal(AveragedModel(model)(batch), model(batch))
 
 
 def test_a_language_models_float_labels_are_not_rounded(tmp_path):
@@ -138,6 +154,7 @@ def on_the_accelerator(home):
     return found
 
 
+@pytest.mark.slow
 def test_every_model_trains_under_cudas_rules_of_autocast(tmp_path):
     errors = run_on_ranks(1, on_the_accelerator, tmp_path)[0]
     print(errors)

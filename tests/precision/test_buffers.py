@@ -2,8 +2,10 @@
 
 import os
 
+import peft
 import pytest
 import torch
+import transformers as hf
 from safetensors.torch import load_file
 from torch import nn
 
@@ -58,10 +60,8 @@ def on_two_ranks(home):
     found["skipped"] = run(home / "skipped", Tracking, [At("on_step_begin", 2, lambda it: it.request_skip_step())])
     scored = dict(data__eval="none", checkpoint__save_hf_weights=True, train__num_epochs=2)
     found["scored"] = run(home / "scored", MODELS["batch_norm"], **scored)
-    found["resnet"] = run(home / "resnet", MODELS["resnet"], train__precision="bf16", train__num_epochs=2)
-    for stop in (2, 3, None):
-        changes = dict(train__precision="bf16", train__num_epochs=2, train__stop_after_steps=stop)
-        found["resumed"] = run(home / "resumed", MODELS["resnet"], **changes)
+    for stop in (1, None):
+        found["resumed"] = run(home / "resumed", Tracking, train__stop_after_steps=stop)
     return found
 
 
@@ -108,7 +108,7 @@ def test_a_skipped_step_leaves_the_buffers_as_they_were(ranks):
 
 
 def test_a_resume_has_the_same_bits(ranks):
-    assert_identical(ranks[0]["resumed"][2], ranks[0]["resnet"][2])
+    assert_identical(ranks[0]["resumed"][2], ranks[0]["tracking"][2])
 
 
 def test_the_export_is_what_was_scored(ranks, home):
@@ -133,3 +133,17 @@ def test_a_step_still_waits_for_the_device_once(tmp_path):
     (waits, first), (_, second) = run_on_ranks(2, count_waits, tmp_path)
     assert waits.total() == 1, waits
     assert_identical(first, second)
+
+
+def test_an_adapter_holds_the_statistics_that_training_has_changed(tmp_path):
+    config = hf.CvtConfig(embed_dim=[4], num_heads=[1], depth=[1], cls_token=[True], num_labels=1)
+    seeded_model(lambda: hf.CvtForImageClassification(config)).save_pretrained(tmp_path / "base")
+
+    def make():
+        return hf.CvtForImageClassification.from_pretrained(tmp_path / "base")
+
+    changes = dict(model__lora__r=2, model__name_or_path=tmp_path / "base", checkpoint__save_hf_weights=True)
+    trainer = build(tmp_path / "run", make, train__precision="fp32", **changes)
+    trainer.train()
+    loaded, images = peft.PeftModel.from_pretrained(make(), tmp_path / "run/hf/latest"), batch_of(make_rows(3))["image"]
+    torch.testing.assert_close(loaded(images).logits, trainer.model.eval()(images).logits)

@@ -22,9 +22,10 @@ Arguments = tuple[tuple[object, ...], dict[str, object]]
 class Autocast:
     """Hooks that switch `torch.autocast` on around a model, and off inside a language model that needs none."""
 
-    def __init__(self, dtype: torch.dtype, copies: ComputeCopies | None) -> None:
-        """With no `copies`, each call of a language model makes its own."""
+    def __init__(self, dtype: torch.dtype, narrow: set[str], copies: ComputeCopies | None) -> None:
+        """`narrow` are the weights that are computed with in `dtype`. With no `copies`, each call makes its own."""
         self.dtype = dtype
+        self.narrow = narrow
         self.copies = copies
         self._calls: list[ExitStack] = []
         self._is_on = False
@@ -32,10 +33,12 @@ class Autocast:
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Autocast":
         """A copy of the model shares nothing with it, and holds no second set of weights."""
-        return Autocast(self.dtype, None)
+        return Autocast(self.dtype, self.narrow, None)
 
     def attach(self, model: nn.Module, precision: Precision) -> None:
-        hooks = {each: self._enter for each in model.modules() if each is model or isinstance(each, PreTrainedModel)}
+        parts: list[nn.Module] = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+        hooks = dict.fromkeys(parts, self._enter)
+        hooks[model] = self._enter_model
         if precision.language_models and model not in precision.language_models:
             hooks |= dict.fromkeys(model.children(), self._enter)  # A head may be called apart, on bf16 states.
         for language_model in precision.language_models:
@@ -67,6 +70,13 @@ class Autocast:
             call.enter_context(self.copies.standing_in())
         if not self._is_on:  # Otherwise the caller may have switched it off on purpose.
             call.enter_context(self.switched_on(_device(module, args, kwargs)))
+        return args, kwargs
+
+    @torch.compiler.disable
+    def _enter_model(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments:
+        self._enter(module, args, kwargs)
+        if self.copies is None:
+            self._calls[-1].enter_context(ComputeCopies(module, self.dtype, self.narrow).standing_in())
         return args, kwargs
 
     @torch.compiler.disable

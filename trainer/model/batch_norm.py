@@ -27,7 +27,8 @@ class SingleValueGuard:
     def attach(self, model: nn.Module) -> None:
         for name, module in model.named_modules():
             if isinstance(module, _BatchNorm) and not isinstance(module, nn.SyncBatchNorm):
-                module.forward = functools.partial(self._forward, name, module, module.forward)
+                guarded = functools.partial(self._forward, name, module, module.forward)
+                module.forward = guarded  # type: ignore[method-assign]
 
     @contextmanager
     def quietly(self) -> Iterator[None]:

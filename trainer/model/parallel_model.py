@@ -107,7 +107,7 @@ class ParallelModel:
         else:
             self.compute_copies = ComputeCopies(module, dtype, self.precision.computed_narrow)
         if dtype != torch.float32:
-            self._autocast = Autocast(dtype, self.compute_copies)
+            self._autocast = Autocast(dtype, self.precision.computed_narrow, self.compute_copies)
             self._autocast.attach(module, self.precision)
         if self.lora:
             self.lora.check_pretrained(self.weights.random)

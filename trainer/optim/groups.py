@@ -90,9 +90,10 @@ class ParameterGroups:
                 f"The checkpoint's optimizer was built with {saved['built']} group(s), and this one with "
                 f"{len(self._as_built)}. Build it as it was, and in mid-run use add_param_group, not a new optimizer."
             )
-        members, homeless = self._members(), []
+        placed = self._members()
+        homeless: list[Tensor] = []
         for number, (names, stored) in enumerate(zip(saved["gained"], settings, strict=True)):
-            gained = [self._weights[name] for name in names if self._weights[name] not in members]
+            gained = [self._weights[name] for name in names if self._weights[name] not in placed]
             is_new = number >= saved["built"]
             if is_new and (is_same_recipe or RECIPE_GROUP not in stored):
                 self._append(stored, gained)

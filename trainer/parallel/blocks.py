@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trainer.parallel.buffers import Place, buffer_places, keeping_buffers
@@ -39,8 +39,8 @@ def group_by_block(names: Iterable[str]) -> dict[str, list[str]]:
 def apply_activation_checkpointing(block: nn.Module) -> None:
     """Activation checkpointing, in place: a wrapper module would change the parameters' names."""
     places = list(buffer_places(block).values())
-    options = {"context_fn": functools.partial(_recomputing_contexts, places)} if places else {}
-    block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, **options)
+    contexts = functools.partial(_recomputing_contexts, places) if places else noop_context_fn
+    block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, context_fn=contexts)
 
 
 def apply_compile(block: Any) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -13,6 +13,7 @@ from trainer.config import Recipe
 from trainer.forward.agreement import first_line
 from trainer.forward.cpu.openblas import prefers_openblas
 from trainer.optim.muon import Muon
+from trainer.parallel.dtensor import to_local
 from trainer.rng import preserved_rng
 from trainer.step.buffers import persistent_buffers
 from trainer.step.determinism import use_deterministic_algorithms
@@ -65,6 +66,29 @@ class BufferWatch:
                 raise self.args.error("train.exact", f"is true, but {problem}. {advice}")
 
 
+class FrozenWeightWatch:
+    """An average that the forward pass updates has that fault too. Looking waits for the device, so it looks twice."""
+
+    def __init__(self, weights: Mapping[str, Tensor], args: Recipe) -> None:
+        self.weights = weights
+        self.args = args
+        self._sums: dict[str, int] = {}
+        self._steps_left = 2  # In the first, the average may equal what it follows.
+
+    def before_step(self) -> None:
+        if self._steps_left > 0:
+            self._sums = {name: _sum_bits(each) for name, each in self.weights.items() if not each.requires_grad}
+
+    def after_step(self) -> None:
+        sums, self._sums = self._sums, {}
+        self._steps_left -= 1
+        for name, before in sums.items():
+            if _sum_bits(self.weights[name]) != before:
+                problem = f"the forward pass changes the frozen weight {name}, once for each of a rank's micro-batches"
+                advice = "Update it in a callback's on_step_end, or set train.exact=false."
+                raise self.args.error("train.exact", f"is true, but {problem}. {advice}")
+
+
 def refuse_inexact_optimizer(optimizer: Optimizer, device: torch.device, args: Recipe) -> None:
     """Try it on a matrix, whole and in rows. Muon's own groups gather each matrix, so they need no such proof."""
     name = type(optimizer).__name__
@@ -97,6 +121,10 @@ def _try_steps(optimizer: Optimizer, group: dict[str, object], rows: int, device
                 shard.grad = part.clone()
             probe.step()
     return torch.cat([shard.detach() for shard in shards])
+
+
+def _sum_bits(weight: Tensor) -> int:
+    return int(to_local(weight).detach().flatten().view(torch.int32).sum())
 
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:

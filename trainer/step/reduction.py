@@ -11,7 +11,7 @@ from trainer.optim.gradients import ExactGradients, Gradients
 from trainer.parallel.buffers import buffer_places, keeping_buffers, share_buffers
 from trainer.parallel.ordered_sum import LocalOrderedSum, OrderedSum, ShardedOrderedSum
 from trainer.rng import seeded
-from trainer.step.exactness import BufferWatch, refuse_batch_norm, refuse_inexact_optimizer
+from trainer.step.exactness import BufferWatch, FrozenWeightWatch, refuse_batch_norm, refuse_inexact_optimizer
 from trainer.step.micro_batches import Step
 from trainer.step.sums import OrderedSums, Sums
 
@@ -66,6 +66,8 @@ class ExactReduction(Reduction):
         super().__init__(model)
         refuse_batch_norm(model.module, model.args)
         self._buffers = BufferWatch(model.module, model.args)
+        editable = () if self.dims.world.dry_run else sorted(model.precision.editable)
+        self._frozen = FrozenWeightWatch({name: model.unfreezing.weights[name] for name in editable}, model.args)
         self._has_described_load = False
         self._sum: OrderedSum
         if self.dims.mesh is None:
@@ -84,6 +86,8 @@ class ExactReduction(Reduction):
     def micro_batch(self, step: Step, number: int) -> Iterator[None]:
         if not self._has_described_load and (step.number == 1 or not step.ends_epoch):  # That one may be short.
             self._describe_load(step)
+        if number == 0:
+            self._frozen.before_step()
         ranks_with_data = step.global_micro_batches - number * self.dims.data_ranks
         with (
             self.model.running(number, step.num_micro_batches),
@@ -94,6 +98,7 @@ class ExactReduction(Reduction):
             yield
         if number == step.num_micro_batches - 1:
             self._sum.finish()
+            self._frozen.after_step()
 
     def gradients(self, optimizer: Optimizer) -> Gradients:
         return ExactGradients(optimizer, self.dims.world)
