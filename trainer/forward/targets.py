@@ -1,7 +1,9 @@
 """The logits of a masked or an encoder-decoder language model, for the labelled tokens alone."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +64,8 @@ def _call(model: nn.Module, path: _Path, batch: Batch) -> Tensor:
         return pick(getattr(output, "logits", output))
     if model.config.is_encoder_decoder and "decoder_input_ids" not in inputs:
         if path.shifts:
-            inputs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels=batch["labels"])
+            shift = cast(Callable[..., Tensor], model.prepare_decoder_input_ids_from_labels)
+            inputs["decoder_input_ids"] = shift(labels=batch["labels"])
         else:
             inputs["labels"] = batch["labels"]
     if "use_cache" in inspect.signature(model.forward).parameters:  # A recomputed block would add its keys twice.

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Literal, cast, get_args
 
 import numpy as np
 from transformers import PreTrainedConfig
@@ -14,13 +15,14 @@ from trainer.tasks.labels import LIST_THEM, Labels, choose_classes, own_labels, 
 
 logger = logging.getLogger("surefoot")
 
-SINGLE, MULTI, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+SINGLE, MULTI, REGRESSION = get_args(ProblemType)
 IF_MULTI_HOT = "If it has a 0 or a 1 for each class, give every row as many, and set task.multi_hot: true."
 
 
 @dataclass
 class Targets:
-    problem_type: str
+    problem_type: ProblemType
     labels: Labels
     """The model's outputs."""
     multi_hot: bool = False
@@ -75,7 +77,7 @@ def choose_targets(
     least = 2 if problem_type == SINGLE else 1
     if len(names) < least or len(set(names)) < len(names):
         raise args.error("task.labels", f"is {names}, but must be two or more different classes.")
-    return Targets(str(problem_type), Labels(names), bool(multi_hot))
+    return Targets(cast(ProblemType, problem_type), Labels(names), bool(multi_hot))
 
 
 def _in_model_config(args: Recipe) -> str | None:

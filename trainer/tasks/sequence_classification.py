@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, cast
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,7 @@ from trainer.forward import ClassifierForward, find_layout
 from trainer.tasks.correlations import correlations
 from trainer.tasks.label_cells import items_of
 from trainer.tasks.labels import Labels
-from trainer.tasks.problem_types import MULTI, REGRESSION, SINGLE, Targets, choose_targets
+from trainer.tasks.problem_types import MULTI, REGRESSION, SINGLE, ProblemType, Targets, choose_targets
 from trainer.tasks.tokens import check_vocabulary
 
 
@@ -25,8 +25,8 @@ class SequenceClassificationTrainer(BaseTrainer):
     @dataclass
     class Task:
         labels: list[str] = setting([], "The classes, in the order of their ids. Default: those in `data.train`.")
-        problem_type: Literal["single_label_classification", "multi_label_classification", "regression"] | None = (
-            setting(None, "Default: multi-label for lists, regression for numbers with fractions, else one class.")
+        problem_type: ProblemType | None = setting(
+            None, "Default: multi-label for lists, regression for numbers with fractions, else one class."
         )
         multi_hot: bool | None = setting(None, "Whether a list has a 0 or 1 for each class. Default: as it looks.")
 
