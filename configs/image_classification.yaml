@@ -19,6 +19,7 @@ data:
 train:
   num_epochs: 2
   global_batch_size: 32
+  precision: fp32  # as `pipeline` runs the export. The page says what bf16 does to this model.
 
 optimizer:
   lr: 1e-3
