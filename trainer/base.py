@@ -448,6 +448,10 @@ class BaseTrainer:
         """The FLOPs of this rank's examples in a step: as each alone needs, and by the 6N convention."""
         return self.flop_counter(step.lengths, step.own_targets), self.flop_counter.six_n(sum(step.lengths))
 
+    def largest_example(self) -> Example | None:
+        """For `surefoot plan` on a machine that lacks the data."""
+        return None
+
     def build_optimizer(self) -> Optimizer:
         return build_optimizer(self.model, self.args, self.blocks, self.dtype)
 

@@ -28,9 +28,9 @@ class WeightAverage:
     @contextmanager
     def following(self) -> Iterator[None]:
         """Around an update of the weights."""
-        for name, weight in self.module.named_parameters() if self.config.enabled else ():
-            if weight.requires_grad and name not in self.values:
-                self.values[name] = weight.detach().clone()
+        for name, parameter in self.module.named_parameters() if self.config.enabled else ():
+            if parameter.requires_grad and name not in self.values:
+                self.values[name] = parameter.detach().clone()
         yield
         weights: list[Tensor] = []
         averages: list[Tensor] = []

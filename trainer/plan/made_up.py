@@ -23,8 +23,8 @@ class MadeUp(NamedTuple):
 
 
 def make_up_example(trainer: BaseTrainer) -> MadeUp:
-    if own := getattr(trainer, "largest_example", None):
-        return MadeUp(own(), "every example is the trainer's `largest_example`")
+    if (own := trainer.largest_example()) is not None:
+        return MadeUp(own, "every example is the trainer's `largest_example`")
     if isinstance(trainer, ImageClassificationTrainer):
         row = Row({"image": _blank_image(), "label": next(iter(trainer.labels.ids))})
         height, width = trainer.images.shape[-2:]

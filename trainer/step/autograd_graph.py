@@ -7,8 +7,8 @@ from torch.autograd.graph import Node
 
 MEAN = 1
 """torch's number for `reduction="mean"`."""
-UNCHANGING = ("ToCopyBackward0", "CloneBackward0", "ViewBackward0", "NegBackward0", "SqueezeBackward0")
-UNCHANGING += ("RegisterPostBackwardFunctionBackward",)
+UNCHANGING = ("ToCopy", "CloneBackward", "ViewBackward", "NegBackward", "SqueezeBackward", "RegisterPostBackward")
+"""How the nodes' names begin that leave a mean a mean."""
 
 
 def looks_like_a_mean(total: Tensor, targets: int) -> bool:

@@ -12,7 +12,8 @@ from trainer import BaseTrainer, Batch, Example, Loss, Row, Rows, Step, setting
 from trainer.forward import ClassifierForward
 from trainer.tasks.pooling import Pooling, choose_pooling, pool, sentence_transformers_files
 from trainer.tasks.retrieval import contrastive_losses, retrieval_metrics
-from trainer.tasks.texts import encode_texts, pad_texts, with_pad_token
+from trainer.tasks.texts import encode_texts, pad_texts
+from trainer.tasks.tokens import check_vocabulary, with_pad_token
 
 
 class EmbeddingTrainer(BaseTrainer):
@@ -49,7 +50,9 @@ class EmbeddingTrainer(BaseTrainer):
     def encode(self, row: Row) -> Example:
         if "anchor" not in row or "positive" not in row:
             row.refuse(("anchor", "positive"))
-        return encode_texts(row, self.tokenizer, self.max_seq_len, self.task.query_prompt, self.task.document_prompt)
+        example = encode_texts(row, self.tokenizer, self.max_seq_len, self.task.query_prompt, self.task.document_prompt)
+        check_vocabulary([x.max() for name, x in example.fields.items() if name.endswith("ids")], self.model_config)
+        return example
 
     def collate(self, examples: list[Example]) -> Batch:
         return pad_texts(examples, self.tokenizer.pad_token_id, together=self.forward.packed)

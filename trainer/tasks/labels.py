@@ -30,11 +30,6 @@ class Labels:
         return self.known[name]
 
 
-def find_labels(args: Recipe, config: PreTrainedConfig) -> list[str]:
-    """For a family that has only classes."""
-    return choose_classes(args, config, read_labels(args), advice=LIST_THEM)
-
-
 def choose_classes(args: Recipe, config: PreTrainedConfig, found: dict[str, str], advice: str | None) -> list[str]:
     """The training data's labels, sorted; or the model's own, if it is a classifier that has them all.
 

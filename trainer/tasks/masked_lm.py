@@ -1,9 +1,7 @@
 """BERT's objective: restore the tokens that were hidden in a text."""
 
 import functools
-import inspect
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -53,9 +51,6 @@ class MaskedLmTrainer(BaseTrainer):
             check_vocabulary([*ids, self.tokenizer.mask_token_id], self.model_config)
             examples.append(Example({"input_ids": ids}, len(ids), lines_down=lines if row.part else 0))
         return examples if any(self.is_ordinary[each["input_ids"]].any() for each in examples) else []
-
-    def encoding_settings(self) -> dict[str, object]:
-        return {**super().encoding_settings(), "code": Path(inspect.getfile(split_text)).read_text("utf-8")}
 
     def transform(self, example: Example) -> Example:
         """Of the chosen tokens, 80% become the mask token, 10% become a random one, and 10% stay."""

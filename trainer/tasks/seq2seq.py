@@ -1,8 +1,6 @@
 """Text to text with an encoder and a decoder, such as T5, BART or Marian."""
 
-import inspect
 from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 
 import torch
@@ -70,9 +68,6 @@ class Seq2SeqTrainer(BaseTrainer):
         labels += end
         check_vocabulary(ids + labels, self.model_config)
         return Example({"input_ids": ids, "decoder_labels": labels}, len(ids) + len(labels), cut or cut_labels)
-
-    def encoding_settings(self) -> dict[str, object]:
-        return {**super().encoding_settings(), "code": Path(inspect.getfile(truncate)).read_text("utf-8")}
 
     def collate(self, examples: list[Example]) -> Batch:
         batch = super().collate(examples)

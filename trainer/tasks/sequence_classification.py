@@ -1,9 +1,7 @@
 """A class, a set of classes or a score for each text or pair of texts, from an encoder or a decoder."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 
 import torch
@@ -15,10 +13,9 @@ from trainer import BaseTrainer, Batch, Example, Loss, Row, RowError, setting
 from trainer.data import usable_parts
 from trainer.forward import ClassifierForward, find_layout
 from trainer.tasks.correlations import correlations
-from trainer.tasks.label_cells import items_of
 from trainer.tasks.labels import Labels
 from trainer.tasks.problem_types import MULTI, REGRESSION, SINGLE, ProblemType, Targets, choose_targets
-from trainer.tasks.tokens import check_vocabulary
+from trainer.tasks.tokens import check_vocabulary, with_pad_token
 
 
 class SequenceClassificationTrainer(BaseTrainer):
@@ -36,12 +33,7 @@ class SequenceClassificationTrainer(BaseTrainer):
     targets = Targets(SINGLE, Labels([]))  # for a subclass whose `build_config` settles the classes itself
 
     def build_tokenizer(self) -> PreTrainedTokenizerBase:
-        tokenizer = cast(PreTrainedTokenizerBase | None, super().build_tokenizer())
-        if tokenizer is not None and tokenizer.pad_token is None:
-            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-        if tokenizer is None or tokenizer.pad_token is None:
-            raise self.args.error("model.tokenizer", "must name a tokenizer with a pad or an end-of-text token.")
-        return tokenizer
+        return with_pad_token(cast(PreTrainedTokenizerBase | None, super().build_tokenizer()), self.args)
 
     def build_config(self) -> PreTrainedConfig:
         config = super().build_config()
@@ -91,8 +83,7 @@ class SequenceClassificationTrainer(BaseTrainer):
         return Example(dict(fields), len(fields["input_ids"]), truncated)
 
     def encoding_settings(self) -> dict[str, object]:
-        code = [Path(inspect.getfile(each)).read_text("utf-8") for each in (choose_targets, items_of)]
-        return {**super().encoding_settings(), "ids": self.labels.known, "code": code}
+        return {**super().encoding_settings(), "ids": self.labels.known}
 
     def finish_batch(self, batch: Batch) -> None:
         super().finish_batch(batch)  # A subclass's `encode` or `collate` may have set the mask.

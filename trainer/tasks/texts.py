@@ -12,17 +12,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
-from trainer import Batch, Example, Recipe, Row, RowError
-from trainer.data import usable_part
+from trainer import Batch, Example, Row, RowError
 from trainer.forward import find_layout
-
-
-def with_pad_token(tokenizer: PreTrainedTokenizerBase | None, args: Recipe) -> PreTrainedTokenizerBase:
-    if tokenizer is not None and tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-    if tokenizer is None or tokenizer.pad_token is None:
-        raise args.error("model.tokenizer", "must name a tokenizer with a pad or an end-of-text token.")
-    return tokenizer
+from trainer.tasks.tokens import SURROGATE, truncate
 
 
 def encode_texts(
@@ -37,13 +29,10 @@ def encode_texts(
     texts = [("anchor", row["anchor"]), ("positive", row["positive"]), *(("negative", x) for x in _negatives(row))]
     tokens, truncated = [], False
     for role, text in texts:
-        if not isinstance(text, str) or not text.strip() or text.encode(errors="ignore").decode() != text:
+        if not isinstance(text, str) or not text.strip() or SURROGATE.search(text):
             raise RowError(f"the {role} must be Unicode text that is not empty, not {text!a:.80}.")
-        text = (query_prompt if role == "anchor" else document_prompt) + text
-        text = usable_part(tokenizer, text, max_seq_len)
-        ids = tokenizer(text, verbose=False)["input_ids"]
-        if len(ids) > max_seq_len:
-            ids, truncated = tokenizer(text, truncation=True, max_length=max_seq_len)["input_ids"], True
+        ids, is_cut = truncate(tokenizer, (query_prompt if role == "anchor" else document_prompt) + text, max_seq_len)
+        truncated |= is_cut
         if not ids:
             raise RowError(f"the {role} has no tokens.")
         tokens.append(np.array(ids))

@@ -21,6 +21,15 @@ def require_tokens(tokenizer: PreTrainedTokenizerBase | None, kinds: Sequence[st
             raise args.error(key, f"gives no tokenizer with a {kind}_token, which this trainer needs. Name another.")
 
 
+def with_pad_token(tokenizer: PreTrainedTokenizerBase | None, args: Recipe) -> PreTrainedTokenizerBase:
+    """A decoder's tokenizer often has none."""
+    if tokenizer is not None and tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+    if tokenizer is None or tokenizer.pad_token is None:
+        raise args.error("model.tokenizer", "must name a tokenizer with a pad or an end-of-text token.")
+    return tokenizer
+
+
 def text_of(row: Row, column: str) -> str:
     value = row[column]
     if isinstance(value, (int, float)):
