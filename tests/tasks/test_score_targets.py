@@ -55,6 +55,14 @@ ASK_MULTI, ASK_SCORES = {"task__problem_type": MULTI}, {"task__problem_type": RE
         (["[1, 0]"], {"task__multi_hot": False}, (MULTI, ["0", "1"], [[1, 1]])),
         (['["x", "y, z"]', "['y, z' 'x']", "x"], {}, (MULTI, ["x", "y, z"], [[1, 1], [1, 1], [1, 0]])),
         (["x y, z", "z|w", "[w; z]"], ASK_MULTI, (MULTI, ["w", "x y", "z"], [[0, 1, 1], [1, 0, 1], [1, 0, 1]])),
+        (["('x', 'y')", "('y',)", "()"], {}, (MULTI, ["x", "y"], [[1, 1], [0, 1], [0, 0]])),
+        (["{'x', 'y'}", "set()"], {}, (MULTI, ["x", "y"], [[1, 1], [0, 0]])),
+        (["[np.str_('x'), np.str_('y (z)')]", "[]"], {}, (MULTI, ["x", "y (z)"], [[1, 1], [0, 0]])),
+        (["[np.int64(1), np.int64(0)]", "[np.True_, np.True_]"], {}, (MULTI, ["LABEL_0", "LABEL_1"], [[1, 0], [1, 1]])),
+        (["[1.e+00 0.e+00]", "[0.e+00 1.e+00]"], {}, (MULTI, ["LABEL_0", "LABEL_1"], [[1, 0], [0, 1]])),
+        (["(2, 3)", "[3.]"], ASK_MULTI, (MULTI, ["2", "3"], [[1, 1], [0, 1]])),
+        (["(a) x, y (b)"], ASK_MULTI, (MULTI, ["(a) x", "y (b)"], [[1, 1]])),
+        (["1.1; 1.10", "038; 1.10"], ASK_MULTI, (MULTI, ["038", "1.1", "1.10"], [[0, 1, 1], [1, 0, 1]])),
         (["1.5", "n/a", "2"], {"data__skip_bad_rows": True}, (REGRESSION, ["score"], [[1.5], [2]])),
     ],
 )
@@ -82,6 +90,12 @@ def test_cells_are_read_as_users_save_them(read, cells, changes, expected):
 def test_a_cell_that_does_not_fit_is_named(read, cells, changes, message):
     with pytest.raises(UserError, match=message):
         read(cells, **changes)
+
+
+def test_a_run_that_release_1_began_keeps_labels_with_fractions_as_classes(read, tmp_path):
+    (checkpoint := tmp_path / "run/checkpoints/step_1").mkdir(parents=True)
+    (checkpoint / "surefoot.json").write_text('{"frozen": []}')  # It has no `origin`.
+    assert read(["1.1", "1.10", "2.3"]) == (SINGLE, ["1.1", "1.10", "2.3"], [0, 1, 2])
 
 
 def test_a_guess_is_announced_with_the_other_way(read, caplog, monkeypatch):

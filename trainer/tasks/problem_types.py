@@ -10,7 +10,7 @@ import numpy as np
 from transformers import PreTrainedConfig
 
 from trainer import Recipe, RowError, UserError
-from trainer.tasks.label_cells import LIST, SCORE, as_number, items_of, name_of
+from trainer.tasks.label_cells import LIST, SCORE, as_number, classes_of, items_of, name_of
 from trainer.tasks.labels import LIST_THEM, Labels, choose_classes, own_labels, read_labels, sort_labels
 
 logger = logging.getLogger("surefoot")
@@ -31,7 +31,7 @@ class Targets:
         """For regression and multi-label classification: a target for each output."""
         size = len(self.labels.ids)
         if self.problem_type == MULTI and not self.multi_hot:
-            ids = [self.labels.id_of(item) for item in items_of(label)]
+            ids = [self.labels.id_of(name) for name in classes_of(label)]
             if len(set(ids)) < len(ids) and set(items_of(label)) <= {0, 1}:
                 raise RowError(f"the label {label!r:.60} is read as a list of classes, and repeats one. {IF_MULTI_HOT}")
             return np.isin(np.arange(size), ids).astype(np.float32)
@@ -59,7 +59,8 @@ def choose_targets(
     """The last three are the recipe's. The training data is read only if they leave something open."""
     if multi_hot is not None and problem_type not in (None, MULTI):
         raise args.error("task.multi_hot", f"is set, but task.problem_type is {problem_type}. Remove one of them.")
-    problem_type = problem_type or (MULTI if multi_hot is not None else SINGLE if names else _in_model_config(args))
+    is_single = bool(names) or args.origin.legacy  # Release 1 took every label for a class, 1.5 too.
+    problem_type = problem_type or (MULTI if multi_hot is not None else SINGLE if is_single else _in_model_config(args))
     if not names or (problem_type == MULTI and multi_hot is None):
         found = read_labels(args)
         if is_guessed := problem_type is None:
@@ -81,8 +82,8 @@ def choose_targets(
 
 
 def _in_model_config(args: Recipe) -> str | None:
-    """Where transformers' users say it. Release 1 did not look there."""
-    given = {} if args.origin.legacy else args.model.config
+    """Where transformers' users say it."""
+    given = args.model.config
     return given.get("problem_type") or (REGRESSION if given.get("num_labels") == 1 else None)
 
 
@@ -119,7 +120,7 @@ def _multi_label_classes(args: Recipe, config: PreTrainedConfig, found: dict[str
     classes: set[str] = set()
     for name in found:
         with suppress(RowError):  # `encode` names its row
-            classes.update(map(name_of, items_of(name)))
+            classes.update(classes_of(name))
     if len(classes) < 2:
         raise args.error("data.train", f"has only the labels {sorted(classes)}. A classifier needs two or more.")
     return own if classes <= set(own) else sort_labels(classes)
