@@ -1,6 +1,8 @@
 """The `embedding` family, against a plain loop and against sentence-transformers."""
 
+import csv
 import json
+import logging
 import random
 import re
 import shutil
@@ -16,6 +18,8 @@ from tests.replay.replaying import replay
 from tests.runs import PLAIN_SGD, assert_matches, lines, recipe, weights_of
 from tests.tasks.inputs import write_jsonl
 from trainer import UserError, build_trainer
+from trainer.build_options import BuildOptions, Stage
+from trainer.tasks import build_partly
 from trainer.tasks.retrieval import contrastive_losses, retrieval_metrics
 
 DROPOUT = dict(model__config__hidden_dropout_prob=0.2)
@@ -178,11 +182,51 @@ def test_a_source_with_a_module_that_would_be_lost_is_refused_and_the_advice_wor
         ({"anchor": "a", "positive": " "}, "rows.jsonl:1: the positive must be Unicode text that is not empty"),
         ({"anchor": "a", "positive": "b", "negative": [3]}, "the negative must be"),
         ({"anchor": "a", "positive": "b", "label": 0}, "would be learnt as a match"),
+        ({"anchor": "a", "positive": "b", "label": -1}, "would be learnt as a match"),
+        ({"anchor": "a", "positive": "b", "score": "0.000"}, "would be learnt as a match"),
     ],
 )
 def test_a_bad_row_is_named(tmp_path, home, row, message):
     with pytest.raises(UserError, match=message):
         build_trainer(args_for(tmp_path / "run", write_jsonl(tmp_path / "rows.jsonl", [row]), home / "bert"))
+
+
+def test_a_list_of_negatives_in_a_cell_is_read_however_it_was_printed(tmp_path, home):
+    cells = {'["a", "b c"]': 2, "['a', \"b's\"]": 2, "['a' 'b'\n 'c']": 3, "[]": 0, "": 0, "[a] b [c]": 1, "(a)": 1}
+    with (data := tmp_path / "pairs.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("anchor", "positive", "negatives"), *(("a", "b", cell) for cell in cells)])
+    trainer = build_partly(args_for(tmp_path / "run", data, home / "bert"), BuildOptions(Stage.TOKENIZER))
+    examples = trainer.build_dataset(str(data), train=True)
+    assert [len(example.fields.get("negative_lengths", ())) for example in examples] == list(cells.values())
+
+
+def test_an_export_as_the_source_is_read_by_its_files_and_what_is_lost_is_told(
+    tmp_path, home, data, caplog, monkeypatch
+):
+    def build(**changes):
+        args = args_for(tmp_path / "run", data, source, model__tokenizer="bytes", **changes)
+        return build_partly(args, BuildOptions(Stage.TOKENIZER))
+
+    source = shutil.copytree(home / "bert", tmp_path / "source")
+    (source / "1_Pooling").mkdir()
+    modules = [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
+    files = {
+        "config.json": json.loads((source / "config.json").read_text()) | {"sentence_pooling": "mean"},
+        "modules.json": modules,
+        "1_Pooling/config.json": {"pooling_mode": "cls", "include_prompt": False},
+        "config_sentence_transformers.json": {"prompts": {"query": "q: "}},
+        "sentence_bert_config.json": {"do_lower_case": True},
+    }
+    for name, value in files.items():
+        (source / name).write_text(json.dumps(value))
+    monkeypatch.setattr(logging.getLogger("surefoot"), "handlers", [caplog.handler])
+    assert build().model_config.sentence_pooling == "cls"
+    caplog.clear()
+    build(task__pooling="mean")
+    assert all(words in caplog.text for words in ("task.query_prompt", "out of its pooling", "lower case"))
+    (source / "modules.json").write_text(json.dumps([*modules, {"path": "2_Dense", "type": "models.Dense"}]))
+    with pytest.raises(UserError, match="has a Dense module"):
+        build()
 
 
 def test_a_large_batch_is_scored_in_chunks_with_the_same_loss_and_gradient():

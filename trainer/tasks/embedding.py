@@ -10,7 +10,7 @@ from transformers import AutoModel, PreTrainedConfig, PreTrainedTokenizerBase
 
 from trainer import BaseTrainer, Batch, Example, Loss, Row, Rows, Step, setting
 from trainer.forward import ClassifierForward
-from trainer.tasks.pooling import Pooling, choose_pooling, pool, sentence_transformers_files
+from trainer.tasks.pooling import Pooling, choose_pooling, pool, sentence_transformers_files, warn_of_lost_settings
 from trainer.tasks.retrieval import contrastive_losses, retrieval_metrics
 from trainer.tasks.texts import encode_texts, pad_texts
 from trainer.tasks.tokens import check_vocabulary, with_pad_token
@@ -36,6 +36,7 @@ class EmbeddingTrainer(BaseTrainer):
         if config is None or config.is_encoder_decoder:
             raise self.args.error("model", "must be an encoder or a decoder, by name_or_path or config.model_type.")
         config.sentence_pooling = self.task.pooling or choose_pooling(self.args, config)  # Checkpoints keep it.
+        warn_of_lost_settings(self.args, self.tokenizer)
         return config
 
     def build_model(self) -> nn.Module:

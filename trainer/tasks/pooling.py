@@ -6,7 +6,7 @@ from typing import Literal, cast
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from trainer import Recipe, read_model_file
 
@@ -28,9 +28,10 @@ def pool(states: Tensor, mask: Tensor, pooling: Pooling) -> Tensor:
 
 def choose_pooling(args: Recipe, config: PreTrainedConfig) -> Pooling:
     """The source model's. One whose vectors come about in another way is refused."""
-    if pooling := getattr(config, "sentence_pooling", None):
-        return pooling
-    modes = ["mean"]
+    kept = getattr(config, "sentence_pooling", None)
+    if kept and args.origin.checkpoint:  # The source may be gone.
+        return kept
+    modes = [kept or "mean"]  # The files come first: sentence-transformers saves this note whatever it pools by.
     for module in json.loads(read_model_file(args, "modules.json") or "[]"):
         kind = module["type"].rpartition(".")[2]
         if kind == "Pooling":
@@ -39,11 +40,26 @@ def choose_pooling(args: Recipe, config: PreTrainedConfig) -> Pooling:
             what = f"a {kind} module" if kind not in MODULES else f"the pooling {' and '.join(modes) or 'unknown'}"
             advice = f"To train and export it without, set task.pooling to one of {', '.join(FLAGS)}."
             raise args.error("model.name_or_path", f"has {what}, which `embedding` does not run. {advice}")
-    prompts = json.loads(read_model_file(args, "config_sentence_transformers.json") or "{}").get("prompts") or {}
-    if any(prompts.values()) and not {"query_prompt", "document_prompt"} & args.task.keys():
-        logger.warning(f"The model has the prompts {prompts}. To use them, set task.query_prompt and document_prompt.")
     logger.info(f"Pooling: {modes[0]}.")
     return cast(Pooling, modes[0])
+
+
+def warn_of_lost_settings(args: Recipe, tokenizer: PreTrainedTokenizerBase) -> None:
+    """What sentence-transformers does to a text for the source model, and neither the run nor its export will."""
+    if args.origin.restoring:
+        return
+
+    def read(name: str) -> dict[str, object]:
+        return json.loads(read_model_file(args, name) or "{}")
+
+    prompts = read("config_sentence_transformers.json").get("prompts")
+    has_prompts = isinstance(prompts, dict) and any(prompts.values())
+    if has_prompts and not {"query_prompt", "document_prompt"} & args.task.keys():
+        logger.warning(f"The model has the prompts {prompts}. To use them, set task.query_prompt and document_prompt.")
+    if read("1_Pooling/config.json").get("include_prompt") is False:
+        logger.warning("The model leaves a prompt's tokens out of its pooling. This run and its export pool them too.")
+    if read("sentence_bert_config.json").get("do_lower_case") and tokenizer.encode("A") != tokenizer.encode("a"):
+        logger.warning("The model expects lower case, but this run and its export take texts as they are.")
 
 
 def sentence_transformers_files(config: PreTrainedConfig, max_seq_len: int, prompts: dict[str, str]) -> dict[str, str]:

@@ -1,10 +1,8 @@
 """An anchor with its positive and negative texts: from a row to tokens, and from those to a batch."""
 
 import hashlib
-import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 import torch
@@ -14,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from trainer import Batch, Example, Row, RowError
 from trainer.forward import find_layout
+from trainer.tasks.label_cells import as_number, texts_of
 from trainer.tasks.tokens import SURROGATE, truncate
 
 
@@ -21,9 +20,7 @@ def encode_texts(
     row: Row, tokenizer: PreTrainedTokenizerBase, max_seq_len: int, query_prompt: str, document_prompt: str
 ) -> Example:
     """The negatives' tokens lie end to end, and `negative_lengths` divides them."""
-    if marked := next(
-        (name for name in ("label", "score") if str(row.get(name)).lower() in ("0", "0.0", "false")), None
-    ):
+    if marked := next((name for name in ("label", "score") if _denies(row.by_role().get(name))), None):
         problem = f"its {marked} is {row[marked]!r}, but the pair would be learnt as a match"
         raise RowError(f"{problem}. Leave such rows out, or write  data.columns: {{{marked}: ignore}}")
     texts = [("anchor", row["anchor"]), ("positive", row["positive"]), *(("negative", x) for x in _negatives(row))]
@@ -63,14 +60,19 @@ def pad_texts(examples: Sequence[Example], pad_id: int, together: bool) -> Batch
     }
 
 
+def _denies(mark: object) -> bool:
+    """torch's cosine loss marks a pair that does not match with -1."""
+    number = as_number(mark)
+    return str(mark).strip().lower() in ("false", "no") if number is None else number <= 0
+
+
 def _negatives(row: Row) -> list[object]:
     """`negative` or `negatives`, a text or a list, and sentence-transformers' `negative_1`, `negative_2`, and so on."""
     found: list[object] = []
     for name, value in row.by_role().items():
         if re.fullmatch(r"negative(s|_?\d+)?", name):
-            if isinstance(value, str) and value.startswith('["'):  # a list in a CSV cell
-                with suppress(ValueError):
-                    value = json.loads(value)
+            if isinstance(value, str) and (texts := texts_of(value)) is not None:  # a list in a CSV cell
+                value = texts
             found += value if isinstance(value, list) else [value]
     return [each for each in found if not (isinstance(each, str) and not each.strip())]
 
