@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.runs import recipe
+from tests.tasks.image_inputs import image_recipe, write_image_inputs
 from tests.tasks.inputs import write_inputs
 from trainer.check.checks import Checks
 from trainer.cli.main import main
@@ -67,6 +68,16 @@ def test_a_callback_with_unsaved_state_is_named(tmp_path, callback, arguments, s
 def test_a_fault_in_a_subclass_fails_its_own_check(tmp_path, fault, name, symptom, cause):
     verdict = verdict_of(name, own(tmp_path, fault), tmp_path)
     assert verdict.outcome == "FAILED" and symptom in verdict.summary and cause in verdict.cause
+
+
+@pytest.mark.slow
+def test_batch_norm_in_a_transformers_model_is_held_so_that_the_rest_is_checked(tmp_path):
+    write_image_inputs(tmp_path)
+    args = image_recipe(tmp_path / "run", tmp_path / "pictures", tmp_path / "resnet", train__global_batch_size=4)
+    found = dict(Checks(args, 2, 2, tmp_path / "scratch").run(open_stored))
+    assert [verdict.outcome for verdict in found.values()] == ["ok"] * 5, found
+    told = [name for name, verdict in found.items() if "BatchNorm used its running statistics" in verdict.summary]
+    assert told == ["micro-batches", "ranks"]
 
 
 def test_a_loss_averaged_for_each_micro_batch_exits_with_1(tmp_path, capsys):
