@@ -63,6 +63,7 @@ ASK_MULTI, ASK_SCORES = {"task__problem_type": MULTI}, {"task__problem_type": RE
         (["(2, 3)", "[3.]"], ASK_MULTI, (MULTI, ["2", "3"], [[1, 1], [0, 1]])),
         (["(a) x, y (b)"], ASK_MULTI, (MULTI, ["(a) x", "y (b)"], [[1, 1]])),
         (["1.1; 1.10", "038; 1.10"], ASK_MULTI, (MULTI, ["038", "1.1", "1.10"], [[0, 1, 1], [1, 0, 1]])),
+        (['["1", "0"]', "['0', '1']"], {}, (MULTI, ["LABEL_0", "LABEL_1"], [[1, 0], [0, 1]])),
         (["1.5", "n/a", "2"], {"data__skip_bad_rows": True}, (REGRESSION, ["score"], [[1.5], [2]])),
     ],
 )
@@ -80,6 +81,8 @@ def test_cells_are_read_as_users_save_them(read, cells, changes, expected):
         (["[0.5, 1]", "[1, 0]"], {}, r"cells\.csv:2: .* Say which"),
         (["[1, 0]", "[0, 1]", "[1, 0, 1]"], {}, r"cells\.csv:4: the label must be a list of 2 numbers"),
         (["[1, 0]", "[0, 1]", "[2, 0]"], {}, r"cells\.csv:4: the label must have a value from 0 to 1"),
+        (["[1, 0]", "[null, 1]", "[0, nan]"], {}, r"cells\.csv:3: the label must be a list of 2 numbers"),
+        (["[0, 0, -1]", "[1, -1, 0]"], {}, r"cells\.csv:2: .* repeats one"),
         (["[1, 0]", "[1, 0, 1]"], {}, r"cells\.csv:3: .* repeats one"),
         (["['x']", "['y']", " "], {}, r"cells\.csv:4: .*write \[\]"),
         (["[1, 0]"], {"task__labels": ["x", "y"]}, "set task.problem_type: multi_label_classification"),

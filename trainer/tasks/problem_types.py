@@ -10,13 +10,14 @@ import numpy as np
 from transformers import PreTrainedConfig
 
 from trainer import Recipe, RowError, UserError
-from trainer.tasks.label_cells import LIST, SCORE, as_number, classes_of, items_of, name_of
+from trainer.tasks.label_cells import LIST, SCORE, Item, as_number, classes_of, items_of, name_of
 from trainer.tasks.labels import LIST_THEM, Labels, choose_classes, own_labels, read_labels, sort_labels
 
 logger = logging.getLogger("surefoot")
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 SINGLE, MULTI, REGRESSION = get_args(ProblemType)
+MISSING = ("", "null", "none", "nan", "n/a", "na", "inf")
 IF_MULTI_HOT = "If it has a 0 or a 1 for each class, give every row as many, and set task.multi_hot: true."
 
 
@@ -32,7 +33,8 @@ class Targets:
         size = len(self.labels.ids)
         if self.problem_type == MULTI and not self.multi_hot:
             ids = [self.labels.id_of(name) for name in classes_of(label)]
-            if len(set(ids)) < len(ids) and set(items_of(label)) <= {0, 1}:
+            numbers = [as_number(item) for item in items_of(label)]
+            if max(numbers.count(0), numbers.count(1)) > 1:
                 raise RowError(f"the label {label!r:.60} is read as a list of classes, and repeats one. {IF_MULTI_HOT}")
             return np.isin(np.arange(size), ids).astype(np.float32)
         is_list = self.multi_hot or name_of(label).startswith("[")
@@ -107,9 +109,15 @@ def _guess(found: dict[str, str], own: list[str]) -> str:
 def _is_multi_hot(found: dict[str, str]) -> bool:
     """Whether most of the different labels are equally many numbers from 0 to 1. The others are then bad rows."""
     lists = [items_of(name) for name in found]
-    flags = [each for each in lists if each and all(not isinstance(x, str) and 0 <= x <= 1 for x in each)]
+    flags = [each for each in lists if each and all(map(_may_be_flag, each))]
     widths = Counter(map(len, flags))
     return any(width > 1 and 2 * count > len(lists) for width, count in widths.items())
+
+
+def _may_be_flag(item: Item) -> bool:
+    """A missing one counts, so that its row is refused, and `null` does not become a class beside `0` and `1`."""
+    number = as_number(item)
+    return str(item).lower() in MISSING if number is None else 0 <= number <= 1
 
 
 def _multi_label_classes(args: Recipe, config: PreTrainedConfig, found: dict[str, str], multi_hot: bool) -> list[str]:
