@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 from trainer.config.schema import Recipe
 from trainer.device import device_kind
 from trainer.parallel.dims import ParallelDims
-from trainer.parallel.fsdp_patches import follow_dataclass_outputs, zero_unused_gradients
+from trainer.parallel.fsdp_patches import follow_dataclass_outputs, follow_view_outputs, zero_unused_gradients
 from trainer.parallel.gathering import LARGEST_KEPT_GATHERED, GradSync, HsdpGradSync, KeepUnsharded, prefetch_blocks
 
 # Weights are sharded over all the ranks that apply the same ones to different tokens.
@@ -34,6 +34,7 @@ def apply_fsdp(
             sharded.set_force_sum_reduction_for_comms(True)
             zero_unused_gradients(sharded)
             follow_dataclass_outputs(sharded)
+            follow_view_outputs(sharded)
 
 
 def schedule_gathers(model: nn.Module, blocks: Sequence[nn.Module], dims: ParallelDims, args: Recipe) -> list[GradSync]:

@@ -4,6 +4,7 @@ Only this file reads FSDP's private state. `scripts/test_torch_versions.py` trie
 """
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -50,6 +51,24 @@ def follow_dataclass_outputs(module: FSDPModule) -> None:
 
     assert isinstance(module, nn.Module)
     module.register_forward_hook(hook)
+
+
+def follow_view_outputs(module: FSDPModule) -> None:
+    """An edit in place of a view, as in `logits /= 2`, drops FSDP's hook from it, and no gradient would be reduced.
+
+    A hook on the tensor that it is a view of stays.
+    """
+    state = module._get_fsdp_state()
+
+    def hook(_module: nn.Module, args: object, kwargs: object, output: object) -> None:
+        bases = {each._base for each in _tensors(output) if each._base is not None and each._base.grad_fn}
+        # An input's gradient comes when the module's backward pass is over.
+        if bases and (own := bases - {each if each._base is None else each._base for each in _tensors((args, kwargs))}):
+            state._register_pre_backward_hook(list(own))
+
+    assert isinstance(module, nn.Module)
+    module.register_forward_hook(hook, with_kwargs=True)
+    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(.*\) returned a view tensor")
 
 
 def gather_as_stored(module: FSDPModule, weights: Collection[Tensor]) -> None:
