@@ -40,6 +40,8 @@ class IndexedSteps:
         self.batch_size, self.seed = args.train.global_batch_size, args.train.seed
         self.shuffle, self.packing = train and args.data.shuffle, train and args.data.packing
         self.drop_last = train and args.data.drop_last
+        # Or a data set that makes up its items would evaluate on the first epoch's, as it did in release 1.
+        self._draws = "item" if train or args.origin.legacy else "held-out item"
         self.is_ours = isinstance(dataset, IndexedDataset)
         self.sizes = dataset.sizes if isinstance(dataset, IndexedDataset) else [len(dataset)]
         self.weights = dataset.weights if isinstance(dataset, IndexedDataset) and train else None
@@ -146,7 +148,7 @@ class IndexedSteps:
     def example(self, number: int, epoch: int) -> Example:
         if isinstance(self.dataset, IndexedDataset):
             return self.dataset[number]
-        with seeded(self.seed, "item", epoch, number):
+        with seeded(self.seed, self._draws, epoch, number):
             item = self.dataset[number]
         note_progress()
         return as_example(item, number, None if self.lengths is None else int(self.lengths[number]))

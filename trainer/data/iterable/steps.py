@@ -64,7 +64,9 @@ class IterableSteps:
         # Not its length, which may be a rank's. A resume compares the examples at its place.
         self.fingerprint = hash_json(["iterable", str(getattr(dataset, "fingerprint", None))])
         chunk_size = min(max(SMALLEST_CHUNK, -(-self.batch_size // ranks)), LARGEST_CHUNK)
-        self.reader = Reader(dataset, self.seed, chunk_size, resumable=train)
+        # With one seed, a data set that makes up its examples would evaluate on the first that it trains on.
+        self._reading_seed = self.seed if train else hash_seed(self.seed, "held out")
+        self.reader = Reader(dataset, self._reading_seed, chunk_size, resumable=train)
         self.is_sharded = False
         """Whether the ranks have been found to give examples of their own."""
         self.aloud = False
@@ -174,7 +176,7 @@ class IterableSteps:
 
         if self.workers:
             self.reader.set_epoch(epoch)  # Hugging Face's keeps it in shared memory, where the workers would race.
-        seed = hash_seed(self.seed, "workers", epoch)
+        seed = hash_seed(self._reading_seed, "workers", epoch)
         return RankStream(open_chunks, self.workers, place["marks"], place["workers_alike"], seed)
 
     def _are_ranks_alike(self, stream: RankStream) -> bool:
