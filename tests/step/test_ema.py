@@ -119,6 +119,14 @@ def test_a_lost_best_export_is_written_again_from_its_checkpoints_average(home):
     assert_close(exported(home / "best"), steps[-1][0])
 
 
+def test_no_checkpoint_is_saved_or_loaded_while_the_weights_and_their_averages_have_changed_places(home):
+    trainer = BaseTrainer(args_for(home, "swapped", train__stop_after_steps=1))
+    trainer.train()
+    for action in (trainer.save_checkpoint, lambda: trainer.load_checkpoint(home / "swapped/checkpoints/step_1")):
+        with trainer.averaged_weights(), pytest.raises(RuntimeError, match="inside averaged_weights"):
+            action()
+
+
 def test_in_bf16_a_slow_average_moves_and_evaluating_changes_no_bit(home):
     slow = dict(train__precision="bf16", ema__decay=0.9999)
     weights = train(args_for(home, "slow", **slow))

@@ -29,6 +29,7 @@ class ModelState(LayoutAware):
 
     def state_dict(self) -> SplitState:
         model = self.model
+        model.refuse_while_averaged()
         with model.sharded() as module:
             unchanged = model.weights.still_as_loaded() - model.unfreezing.thawed
             referenced = set.intersection(*model.dims.world.all_gather_object(unchanged))
@@ -42,6 +43,7 @@ class ModelState(LayoutAware):
         return SplitState(buffers, tensors, about)
 
     def load_state_dict(self, own: StateDict, checkpoint: Checkpoint) -> None:
+        self.model.refuse_while_averaged()
         folder, frozen = checkpoint.folder, checkpoint.about["frozen"]
         referenced = set(frozen["names"] if frozen else ())
         initial, unfreezing = self.model.weights, self.model.unfreezing

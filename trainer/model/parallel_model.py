@@ -166,6 +166,11 @@ class ParallelModel:
         finally:
             self._swap_with_average()
 
+    def refuse_while_averaged(self) -> None:
+        """For saving and loading, which would take the weights for their averages and the averages for the weights."""
+        if self._is_averaged:
+            raise RuntimeError("A checkpoint cannot be saved or loaded inside averaged_weights(). Do that after it.")
+
     def _swap_with_average(self) -> None:
         with self.sharded():
             self.average.swap()
