@@ -170,9 +170,10 @@ class BestModel(ResultWriter):
         return trainer.world.run_on_rank0(lambda: trainer.run_results.why_stale(export, label["step"], exact=False))
 
     def _pick(self, metrics: Metrics) -> float:
-        """A callback's metric may lack the prefix, but `loss` is never the training loss."""
+        """A callback's metric may lack the prefix, but a figure of training, such as `loss`, never stands in for it."""
         asked = str(self.trainer.args.eval.best_metric)
-        if (name := self.metric if self.metric in metrics else asked) not in metrics:
+        name = self.metric if self.metric in metrics else asked
+        if name not in metrics or (name != self.metric and name in self.trainer.record.of_training):
             names = ", ".join(name for name in metrics if name.startswith("eval/"))
             problem = f"is {asked}, which evaluation does not give. Choose from {names}."
             raise self.trainer.args.error("eval.best_metric", problem)

@@ -69,6 +69,31 @@ def test_a_metric_that_no_callback_gives_is_an_error_at_the_first_evaluation(tmp
         build_trainer(args, [Scoring]).train()
 
 
+class OnlyLoss(Predicting):
+    def eval_step(self, batch):
+        return self.compute_loss(batch).total
+
+
+class Silent(Callback):
+    def on_evaluate(self, state, **kwargs):
+        pass
+
+
+class Clashing(Callback):
+    def on_evaluate(self, state, *, metrics, **kwargs):
+        metrics["even_mean"] = 100.0
+
+
+@pytest.mark.parametrize("callback", [Silent, Clashing])
+def test_a_figure_of_training_never_chooses_best(tmp_path, callback, caplog, monkeypatch):
+    args = plain_recipe(tmp_path, OnlyLoss, eval__eval_steps=1, eval__best_metric="even_mean", data__eval="x")
+    trainer = build_trainer(args, [callback])
+    monkeypatch.setattr(logging.getLogger("surefoot"), "propagate", True)
+    with pytest.raises(UserError, match="is even_mean, which evaluation does not give"):
+        trainer.train()
+    assert ("'even_mean' is not recorded" in caplog.text) == (callback is Clashing)
+
+
 class Doubled(BaseTrainer):
     def compute_loss(self, batch):
         return Loss(2 * super().compute_loss(batch).total)

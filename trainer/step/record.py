@@ -1,5 +1,6 @@
 """The next record, gathered over the steps since the last one."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import SupportsFloat
@@ -8,12 +9,17 @@ from trainer.aliases import StateDict
 from trainer.parallel.distributed import DistContext
 from trainer.step.sums import with_counts
 
+logger = logging.getLogger("surefoot")
+
 
 class Record:
     def __init__(self) -> None:
         self.sums: dict[str, float] = {}
         self.targets = 0
         self.latest: dict[str, float] = {}
+        self.of_training: set[str] = set()
+        """The names under which the last record has means of the steps' `Loss`."""
+        self._told: set[str] = set()
 
     def add_step(self, sums: Mapping[str, float], targets: int, updated: bool) -> None:
         if not updated and not math.isfinite(sums["loss"]):  # it would hide the loss of the window's other steps
@@ -36,6 +42,10 @@ class Record:
         for latest in world.all_gather_object(self.latest):
             logged |= {name: value for name, value in latest.items() if name not in logged}
         self.sums, self.targets, self.latest = {}, 0, {}
+        self.of_training = set(means)
+        for name in sorted(self.of_training.intersection(logged) - self._told):
+            self._told.add(name)
+            logger.warning(f"A callback's {name!r} is not recorded, since training has a figure of that name.")
         own = {"step": step, "epoch": epoch, **means}
         return own | {name: value for name, value in logged.items() if name not in own}
 
