@@ -281,10 +281,10 @@ class BaseTrainer:
 
         forwards = [model.forward for model in (trained, *self.frozen.values())]
         self.one_at_a_time = any(forward and forward.one_at_a_time for forward in forwards)
-        if type(self).represent_examples is BaseTrainer.represent_examples:
-            self.train_module = TrainModule(trained, args, self.example_rng)
-        else:
+        if self._has_global_loss:
             self.train_module = GlobalLossModule(trained, args, self.example_rng, self.represent_examples)
+        else:
+            self.train_module = TrainModule(trained, args, self.example_rng)
         self.provenance = Provenance(
             args, type(self), self.state, trained, self.frozen, self.model_config, self.tokenizer
         )
@@ -304,6 +304,10 @@ class BaseTrainer:
         if not is_causal(module):
             return None
         return CausalForward(module, max_seq_len=self.max_seq_len, fast=self.args.model.fast_path)
+
+    @property
+    def _has_global_loss(self) -> bool:
+        return type(self).represent_examples is not BaseTrainer.represent_examples
 
     @property
     def _initial_model(self) -> ModelConfig:
@@ -525,8 +529,11 @@ class BaseTrainer:
         size, device, exact = self.args.train.micro_batch_size, device_kind(self.world), self.args.train.exact
         if self.one_at_a_time:
             sequences, size = [[example] for sequence in sequences for example in sequence], 1
-        groups = group_examples(sequences, size, self._micro_batch_tokens, for_any_ranks=exact)
-        if size is None and not (self.forward and self.forward.packed):
+        packed = bool(self.forward and self.forward.packed)
+        # A loss over the batch invites a large one. Among its many micro-batches, chance would make one heavy.
+        evenly = size is not None and packed and self._has_global_loss
+        groups = group_examples(sequences, size, self._micro_batch_tokens, for_any_ranks=exact or evenly)
+        if size is None and not packed:
             groups = [part for group in groups for part in split_by_length(group, MICRO_BATCH_COST[device])]
         return groups
 
