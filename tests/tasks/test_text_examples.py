@@ -9,13 +9,14 @@ import torch
 import transformers as hf
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.runs import lines
+from tests.runs import assert_identical, lines, weights_of
 from tests.tasks.inputs import write_jsonl
 from tests.tasks.text_families import BART, T5, recipe_for, write_text_inputs
 from trainer import BaseTrainer, Example, UserError
 from trainer.build_options import BuildOptions, Stage
 from trainer.cli.main import main
 from trainer.config import to_yaml
+from trainer.data import UNKNOWN_TOKENS
 from trainer.tasks import build_partly, build_trainer
 
 CLS, SEP, MASK = 2, 3, 4
@@ -222,3 +223,18 @@ def test_new_tokens_keep_a_masked_models_head(home, tmp_path):
     )
     bias = trainer.model.cls.predictions.bias
     assert len(bias) == 34 and torch.equal(bias[:32], source.cls.predictions.bias)
+
+
+def test_a_completion_that_the_tokenizer_cannot_write_is_counted_and_the_advice_works(home, tmp_path):
+    data = write_jsonl(tmp_path / "d.jsonl", [{"prompt": "{", "completion": "a"}, {"prompt": "a", "completion": "a {"}])
+    assert examples_of(home, "t5", data)[1].tally.noted == {UNKNOWN_TOKENS: 1}
+    assert examples_of(home, "t5", data, model__add_tokens=["{"])[1].tally.noted == {}
+
+
+def test_a_masked_models_adapter_trains_on(home, tmp_path):
+    first = build_trainer(recipe_for(home, "bert", tmp_path / "first", model__lora__r=2, train__max_steps=1))
+    first.train()
+    second = build_trainer(
+        recipe_for(home, "bert", tmp_path / "second", model__name_or_path=tmp_path / "first/hf/latest")
+    )
+    assert_identical(weights_of(second), weights_of(first))

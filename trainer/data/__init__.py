@@ -13,7 +13,7 @@ from trainer.data.loader import LocalBatch as LocalBatch
 from trainer.data.loader import StepLoader as StepLoader
 from trainer.data.long_text import usable_part, usable_parts
 from trainer.data.messages import Message, read_messages
-from trainer.data.notes import EQUAL_PAIR
+from trainer.data.notes import EQUAL_PAIR, UNKNOWN_TOKENS
 from trainer.data.pairs import read_pair
 from trainer.data.processor import build_image_processor, build_processor
 from trainer.data.readers import read_rows
@@ -23,6 +23,7 @@ from trainer.data.tokenizer import build_tokenizer
 __all__ = [
     "EQUAL_PAIR",
     "IGNORE",
+    "UNKNOWN_TOKENS",
     "DataSource",
     "Dataset",
     "Example",

@@ -8,6 +8,7 @@ UNREAD_KWARGS = "unread_kwargs"
 FOREIGN_TAGS = "foreign_tags"
 RESTORED = "restored"
 EQUAL_PAIR = "equal_pair"
+UNKNOWN_TOKENS = "unknown_tokens"
 
 MESSAGES = {
     EARLIER_REASONING: (
@@ -40,5 +41,10 @@ MESSAGES = {
         logging.WARNING,
         "left out {count} pairs whose chosen and rejected answers are equal, as given or within data.max_seq_len, the "
         "first at {first}.",
+    ),
+    UNKNOWN_TOKENS: (
+        logging.WARNING,
+        "in {count} rows the completion has characters that the tokenizer lacks, so the model learns to write the "
+        "unknown token in their place, the first at {first}. Add them with model.add_tokens, or take another model.",
     ),
 }

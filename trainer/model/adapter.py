@@ -36,7 +36,7 @@ AUTO_CLASSES = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
-WITHOUT_TASK_TYPE = ("AutoModelForImageClassification",)
+WITHOUT_TASK_TYPE = ("AutoModelForImageClassification", "AutoModelForMaskedLM")
 WRAPPED = re.compile(r"\.(modules_to_save|original_module)\.")
 PAIR = re.compile(r"(.*)\.lora_([AB])\.weight")
 

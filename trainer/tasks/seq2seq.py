@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForSeq2SeqLM, PreTrainedConfig, PreTrainedTokenizerBase
 
 from trainer import BaseTrainer, Batch, Example, Loss, Row, RowError, Step, setting
-from trainer.data import IGNORE
+from trainer.data import IGNORE, UNKNOWN_TOKENS
 from trainer.forward import TargetForward
 from trainer.tasks.encoder_decoders import (
     as_encoder_decoder,
@@ -65,9 +65,11 @@ class Seq2SeqTrainer(BaseTrainer):
         end = [] if self.adds_end else [self.tokenizer.eos_token_id]
         ids, cut = truncate(self.tokenizer, prompt, self.max_seq_len)
         labels, cut_labels = truncate(self.tokenizer, completion, self.max_seq_len - len(end), target=True)
+        is_lossy = self.tokenizer.unk_token_id in set(labels) - {self.tokenizer.eos_token_id}
         labels += end
         check_vocabulary(ids + labels, self.model_config)
-        return Example({"input_ids": ids, "decoder_labels": labels}, len(ids) + len(labels), cut or cut_labels)
+        fields, notes = {"input_ids": ids, "decoder_labels": labels}, frozenset({UNKNOWN_TOKENS} if is_lossy else ())
+        return Example(fields, len(ids) + len(labels), cut or cut_labels, notes=notes)
 
     def collate(self, examples: list[Example]) -> Batch:
         batch = super().collate(examples)
