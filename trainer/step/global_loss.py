@@ -20,7 +20,6 @@ from trainer.model.parallel_model import ParallelModel
 from trainer.rng import seeded
 from trainer.step.autograd_graph import leaves_of
 from trainer.step.buffers import BufferBackup
-from trainer.step.determinism import backward
 from trainer.step.example_rng import ExampleRng, Purpose
 from trainer.step.micro_batches import Step
 from trainer.step.rows import Part, check_rows, gather_on_device, join
@@ -56,8 +55,7 @@ class GlobalLossModule(TrainModule):
                     loss = self._differentiate(step, compute_loss, cached)
                 if number or not keeps_graph:
                     _add_drift(sums, live.rows, cached[number].rows, is_real=number < len(step.micro_batches))
-                self.on_phase("backward")
-                backward(_surrogate(live.rows, cached[number].rows), self.model.module)
+                self.backward(_surrogate(live.rows, cached[number].rows), number)
             del live
             after_micro_batch()
         sums.add_loss(loss, weight=float(self.dims.data_rank == 0))  # Every rank has all of it.

@@ -120,8 +120,7 @@ class TrainModule:
                     loss = as_loss(compute_loss(batch))
                 self.warn_of_a_mean(loss, micro_batch.targets)
                 objective = sum(loss.penalties.values(), loss.total)
-                self.on_phase("backward")
-                backward(objective * (weight / max(1, step.targets)), self.model.module)
+                self.backward(objective * (weight / max(1, step.targets)), number)
             sums.add_loss(loss, weight)
             after_micro_batch()
 
@@ -131,6 +130,12 @@ class TrainModule:
         with self.reduction.micro_batch(step, number), explaining_nondeterminism(self._determinism_key):
             self.on_phase("forward")
             yield
+
+    def backward(self, objective: Tensor, micro_batch: int) -> None:
+        self.on_phase("backward")
+        if micro_batch == 0:
+            self.trained_weights.check_ranks_agree()
+        backward(objective, self.model.module)
 
     def settle(self, totals: dict[str, float]) -> None:
         """For another form of `accumulate`: check and remove what it has added to the sums for its own use."""

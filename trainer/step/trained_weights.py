@@ -22,19 +22,18 @@ class TrainedWeights:
         self.groups.begin_run()
 
     def before_forward(self, scheduler: LRScheduler) -> None:
-        """After `model.refresh()`. All ranks call this together."""
+        """After `model.refresh()`."""
         lora = self.model.lora
         if lora and not lora.merge:
             lora.check_adapter_is_whole()
         self.groups.join_unfrozen()
         cover_new_groups(scheduler, self.optimizer)
-        self._check_ranks_agree()
 
     def before_update(self, scheduler: LRScheduler) -> None:
         cover_new_groups(scheduler, self.optimizer)
 
-    def _check_ranks_agree(self) -> None:
-        """Or FSDP would add one weight's gradient to another's."""
+    def check_ranks_agree(self) -> None:
+        """Before a step's first backward pass, or FSDP would add one weight's gradient to another's."""
         world = self.model.dims.world
         if world.size == 1:
             return

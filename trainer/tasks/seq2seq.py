@@ -18,7 +18,7 @@ from trainer.tasks.encoder_decoders import (
     set_languages,
     start_in_target_language,
 )
-from trainer.tasks.tokens import check_vocabulary, require_tokens, text_of, truncate
+from trainer.tasks.tokens import check_vocabulary, require_tokens, text_of, tokens_within
 
 
 class Seq2SeqTrainer(BaseTrainer):
@@ -63,8 +63,8 @@ class Seq2SeqTrainer(BaseTrainer):
         if not prompt.strip():
             raise RowError("the prompt is empty.")
         end = [] if self.adds_end else [self.tokenizer.eos_token_id]
-        ids, cut = truncate(self.tokenizer, prompt, self.max_seq_len)
-        labels, cut_labels = truncate(self.tokenizer, completion, self.max_seq_len - len(end), target=True)
+        ids, cut = tokens_within(self.tokenizer, prompt, self.max_seq_len)
+        labels, cut_labels = tokens_within(self.tokenizer, completion, self.max_seq_len - len(end), target=True)
         is_lossy = self.tokenizer.unk_token_id in set(labels) - {self.tokenizer.eos_token_id}
         labels += end
         check_vocabulary(ids + labels, self.model_config)

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from trainer import Batch, Example, Row, RowError
 from trainer.forward import find_layout
 from trainer.tasks.label_cells import as_number, texts_of
-from trainer.tasks.tokens import SURROGATE, truncate
+from trainer.tasks.tokens import SURROGATE, tokens_within
 
 
 def encode_texts(
@@ -28,7 +28,9 @@ def encode_texts(
     for role, text in texts:
         if not isinstance(text, str) or not text.strip() or SURROGATE.search(text):
             raise RowError(f"the {role} must be Unicode text that is not empty, not {text!a:.80}.")
-        ids, is_cut = truncate(tokenizer, (query_prompt if role == "anchor" else document_prompt) + text, max_seq_len)
+        ids, is_cut = tokens_within(
+            tokenizer, (query_prompt if role == "anchor" else document_prompt) + text, max_seq_len
+        )
         truncated |= is_cut
         if not ids:
             raise RowError(f"the {role} has no tokens.")

@@ -44,7 +44,9 @@ def check_vocabulary(ids: Sequence[int], config: PreTrainedConfig) -> None:
         raise RowError(f"the token id {largest} is outside the model's vocabulary. Use the model's own tokenizer.")
 
 
-def truncate(tokenizer: PreTrainedTokenizerBase, text: str, limit: int, target: bool = False) -> tuple[list[int], bool]:
+def tokens_within(
+    tokenizer: PreTrainedTokenizerBase, text: str, limit: int, target: bool = False
+) -> tuple[list[int], bool]:
     """At most `limit` ids, with the tokenizer's special tokens around them, and whether any were cut off."""
     given = {"text_target" if target else "text": usable_parts(tokenizer, [text], limit)[0]}
     ids = tokenizer(**given, verbose=False)["input_ids"]
