@@ -21,6 +21,7 @@ from trainer.run.processes import run_apart
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RATE = 5e-5
+MEMORY_ROWS = 1024
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 
@@ -116,6 +117,8 @@ class PeakMemory(Callback):
 
 
 def measure_memory(options: argparse.Namespace, batch: int) -> tuple[float, float]:
+    """Both batch sizes take the same rows, since the allocator's gaps grow with the micro-batches that have run."""
+    options.steps = MEMORY_ROWS // batch
     memory = PeakMemory()
     with tempfile.TemporaryDirectory() as folder:
         build_trainer(make_recipe(options, folder, batch, micro_batch=16), [memory]).train()
@@ -126,7 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("part", choices=["peer", "memory"])
-    parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
+    parser.add_argument("--steps", type=int, default=4, help="beside the peer; the first is not timed")
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument(
         "--mini-batch-sizes", type=int, nargs="+", default=[8, 32], help="the peer's; 32 is its default"

@@ -101,3 +101,15 @@ def test_too_many_images_get_a_smaller_micro_batch_but_not_one_of_one(home, tmp_
     assert "of up to 256 examples" in text and "EMA" in text and "token" not in text.lower()
     advice = next(line for line in text.splitlines() if " fits " in line).partition(" with ")[2]
     assert advice in ("train.micro_batch_size=32", "train.micro_batch_size=64")
+
+
+@pytest.mark.slow
+def test_a_loss_over_eight_times_the_batch_holds_hardly_more_tensor_memory(home, tmp_path):
+    def peak(batch):
+        sizes = dict(train__global_batch_size=batch, train__micro_batch_size=16, train__max_steps=2)
+        settings = dict(trainer="embedding", model__config=dict(BERT), data__max_seq_len=LENGTH, **sizes)
+        return measure_peak(
+            recipe(tmp_path / str(batch), home / "texts.jsonl", logging__report_throughput=False, **settings)
+        )
+
+    assert peak(512) < 1.2 * peak(64)
