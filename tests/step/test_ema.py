@@ -82,6 +82,7 @@ def assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_average_is_sharded_evaluated_and_exported_and_training_goes_on_from_the_weights(home, sharded):
     (weights, held), (expected, steps) = sharded, plain_loop(home)
     assert_close(weights, expected)
@@ -90,12 +91,14 @@ def test_the_average_is_sharded_evaluated_and_exported_and_training_goes_on_from
     assert held < 0.4 * sum(weight.numel() for weight in weights.values())
 
 
+@pytest.mark.slow
 def test_it_resumes_bit_identically_and_on_another_number_of_ranks(home, sharded):
     assert_identical(exported(home / "bf16-resumed"), exported(home / "bf16"))
     train(args_for(home, "moved", checkpoint__load_path=home / "3/checkpoints/step_1"))
     assert_close(exported(home / "moved"), plain_loop(home)[1][-1][0])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_exports_its_average_or_on_request_its_weights(home, sharded, tmp_path):
     checkpoint, (weights, steps) = str(home / "3/checkpoints/step_3"), plain_loop(home)
     assert main(["export", checkpoint, str(tmp_path / "average")]) == 0

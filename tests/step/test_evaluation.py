@@ -22,7 +22,7 @@ class Scoring(Callback):
     @rank_zero_only
     def on_evaluate(self, state, *, metrics, predictions, **kwargs):
         metrics["bleu"], metrics["sample"] = SCORES[state.global_step - 1], "text is not recorded"
-        metrics["eval/rows"] = len(predictions[""]["name"])
+        metrics["eval/rows"] = torch.tensor([len(predictions[""]["name"])])
         metrics["eval/loss"] = 0.0  # Nor is an edit.
 
 

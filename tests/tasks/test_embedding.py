@@ -97,6 +97,7 @@ def runs(tmp_path_factory, data, home):
     return {n: (folder, run_on_ranks(n, run_all, folder, data, home / "bert")[0]) for n, folder in folders.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_it_matches_a_plain_loop_and_resumes_bit_identically(runs, data, home, ranks):
     folder, found = runs[ranks]
@@ -107,10 +108,12 @@ def test_it_matches_a_plain_loop_and_resumes_bit_identically(runs, data, home, r
     assert differences(found["resumed"][1], found["unbroken"][1]) == []
 
 
+@pytest.mark.slow
 def test_an_exact_run_has_the_same_bits_on_three_ranks(runs):
     assert differences(runs[3][1]["exact"][1], runs[1][1]["exact"][1]) == []
 
 
+@pytest.mark.slow
 def test_one_process_replays_a_step_of_three_ranks_and_lists_each_anchors_loss(runs, data, home):
     outcome = replay(args_for(runs[3][0] / "packed", data, home / "bert", **PLAIN_SGD), 1)
     model, tokenizer = hf.AutoModel.from_pretrained(home / "bert"), hf.AutoTokenizer.from_pretrained(home / "bert")

@@ -5,9 +5,11 @@ import difflib
 import functools
 import inspect
 import logging
+import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from numbers import Real
+from typing import SupportsFloat
 
 from callbacks import Callback
 from callbacks.base import HOOKS, Metrics
@@ -89,7 +91,7 @@ class Hooks:
         for name, callback in self.named().items():
             own = metrics | added
             self._call_one(name, callback, "on_evaluate", {"metrics": own, "predictions": predictions})
-            added |= {key: float(value) for key, value in own.items() if key not in metrics and _is_number(value)}
+            added |= {key: _as_float(value) for key, value in own.items() if key not in metrics and _is_number(value)}
         note_progress("after on_evaluate")
         return added
 
@@ -146,7 +148,11 @@ def _accepted(hook: Callable[..., None], details: dict[str, object]) -> dict[str
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, Real) or getattr(value, "ndim", None) == 0
+    return isinstance(value, Real) or (hasattr(value, "item") and math.prod(getattr(value, "shape", [0])) == 1)
+
+
+def _as_float(value: SupportsFloat) -> float:
+    return float(value.item() if hasattr(value, "item") else value)
 
 
 def _overrides(callback: Callback, hook: str) -> bool:
