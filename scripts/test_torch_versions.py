@@ -21,6 +21,8 @@ TESTS = [
     "tests/run/test_resume.py",
     "tests/checkpoint/test_format.py",
     "tests/parallel/test_unused_weights.py",
+    "tests/parallel/test_edited_outputs.py",
+    "tests/exact/test_same_bits.py",
 ]
 TEST_PACKAGES = ["hypothesis", "peft", "pillow", "pyarrow", "pytest"]
 

@@ -161,7 +161,8 @@ class Scenario:
             self.rename(path)
 
     def edit(self):
-        files = ("config.yaml", "best/*config.json", "hf/step_*/*config.json", "out/*.json", "checkpoints/*/config.*")
+        files = ("config.yaml", "best/*config.json", "hf/step_*/*config.json", "out/*.json")
+        files += ("checkpoints/[!.]*/config.*",)  # A hidden one is half written, and Surefoot's to delete.
         if self.draw.random() < 0.4 and (path := self.pick(*files)):
             self.edited.discard(path.read_bytes())
             path.write_bytes(data := path.read_bytes() + b" " * self.draw.randint(1, 10**4) + b"\n")
