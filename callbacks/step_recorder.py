@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from callbacks.base import Callback
-from trainer.run.step_log import StepRecord
 
 if TYPE_CHECKING:
     from trainer import BaseTrainer, TrainerState
@@ -57,9 +56,7 @@ class StepRecorder(Callback):
         step, digest = self.pending, self.optimizer_digest
         self._forget_step()
         if step is not None:
-            result = self.trainer.train_module.last_result
-            record = StepRecord(step, result.loss, result.grad_norm, result.digest, digest, skipped, failed)
-            self.trainer.step_log.append(record)
+            self.trainer.step_log.record(step, self.trainer.train_module.last_result, digest, skipped, failed)
 
     def _forget_step(self) -> None:
         if self.unhook:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from trainer.aliases import Json
 from trainer.run.folder import RunFolder, is_record, is_torn, parse_line, read_lines
+from trainer.step.train_module import StepResult
 
 STEPS, FALLBACK = "steps.jsonl", "steps.surefoot.jsonl"
 KEYS = ("loss", "grad_norm", "grad_digest")
@@ -44,6 +45,9 @@ class StepLog:
         self.name = choose_name(folder.path) if folder.world.rank == 0 else STEPS
         self._unclaimed = not (folder.path / STEPS).exists()
         """Until the first line is written, a file that appears under the usual name is a callback's."""
+
+    def record(self, step: int, result: StepResult, optimizer_digest: str | None, skipped: bool, failed: bool) -> None:
+        self.append(StepRecord(step, result.loss, result.grad_norm, result.digest, optimizer_digest, skipped, failed))
 
     def append(self, record: StepRecord) -> None:
         self._give_way()
