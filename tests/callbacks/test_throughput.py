@@ -8,7 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from callbacks import peak, throughput
 from tests.runs import At, lines, recipe, train
-from trainer import BaseTrainer
+from tests.step.families import Regression, plain_recipe
+from trainer import BaseTrainer, build_trainer
 
 KEYS = {"step_time", "data_wait", "tokens_per_sec", "tflops", "mfu", "tflops_6n", "mfu_6n"}
 
@@ -111,3 +112,17 @@ def test_measuring_the_cpu_is_quick_and_draws_nothing(dtype):
     before, began = torch.get_rng_state(), time.thread_time()
     assert 1e-5 < peak.measure_cpu.__wrapped__(dtype, 1) < 100
     assert time.thread_time() - began < 0.5 and torch.equal(before, torch.get_rng_state())
+
+
+class Steps(Regression):
+    def build_dataset(self, source, train):
+        return [example.fields for example in super().build_dataset(source, train)]
+
+
+def test_a_family_with_no_text_needs_no_tokenizer_and_its_speed_is_in_examples(tmp_path, capsys):
+    trainer = build_trainer(plain_recipe(tmp_path, Steps, train__max_steps=1, logging__report_throughput=True))
+    trainer.train()
+    record, printed = trainer.state.log_history[0], capsys.readouterr().out.replace(str(tmp_path), "")
+    assert trainer.tokenizer is None and record["examples"] == 8
+    assert record["examples_per_sec"] == pytest.approx(8 / record["step_time"])
+    assert "examples_per_sec" in printed and "token" not in printed + " ".join(record)
