@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from trainer.forward.agreement import agree, first_line
+from trainer.forward.agreement import agree
 from trainer.forward.batch import Batch, padding_mask
 from trainer.forward.fused import fuse, linear_fusion
 from trainer.forward.packing import PREFIX, ordinary_attention, packed_call, set_attention
-from trainer.forward.probing import LENGTH_DEPENDENT, PADDING_MATTERS, TURNED_OFF, Probe, announce, isolated
-from trainer.forward.rotary import depends_on_length, forget_lengths
+from trainer.forward.probing import PADDING_MATTERS, Probe, announce, choose_path
+from trainer.forward.rotary import forget_lengths
 from trainer.forward.unpadded_blocks import Padding, unpad_blocks
 from trainer.parallel.blocks import transformer_blocks
 
@@ -38,7 +38,8 @@ class ClassifierForward:
     expert_load = None
 
     def __init__(self, model: nn.Module, *, max_seq_len: int, fast: bool = True) -> None:
-        self.model, self._path = model, _choose_path(model, max_seq_len, fast)
+        self.model = model
+        self._path = choose_path(model, max_seq_len, fast, _Path, lambda it: _ClassifierProbe(it).judge())
         self.packed, self.one_at_a_time = self._path.packed, self._path.one_at_a_time
         if fast and isinstance(model, PreTrainedModel):
             fuse(model, linear_fusion())
@@ -118,21 +119,6 @@ def _has_own_code(model: nn.Module) -> bool:
     """A user's forward pass may react to tokens that no probe holds, as by pooling at a marker."""
     libraries = "transformers.", "torch.", "peft."
     return not all(type(module).forward.__module__.startswith(libraries) for module in model.modules())
-
-
-def _choose_path(model: nn.Module, max_seq_len: int, fast: bool) -> _Path:
-    if not isinstance(model, PreTrainedModel):
-        return _Path(reason="it is not a transformers model")
-    if depends_on_length(model.config.get_text_config(), max_seq_len):
-        return _Path(one_at_a_time=True, reason=LENGTH_DEPENDENT)
-    if not fast:
-        return _Path(reason=TURNED_OFF)
-    try:
-        with isolated():
-            return _ClassifierProbe(model).judge()
-    except Exception as error:
-        reason = f"padding, which model.fast_path: false allows, could not be checked: {first_line(error)}"
-        return _Path(one_at_a_time=True, reason=reason)
 
 
 class _ClassifierProbe(Probe):

@@ -4,17 +4,21 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from transformers import PreTrainedModel
 
 from trainer.forward.agreement import agree, first_line
 from trainer.forward.packing import ordinary_attention, packing_unsupported_reason
+from trainer.forward.rotary import depends_on_length
 from trainer.forward.tiny_model import build_tiny_model
 from trainer.rng import preserved_rng
+
+ChosenPath = TypeVar("ChosenPath")
 
 # Each fits the tiny model's positions and together they do not. Some pass its window, and two are run as one batch.
 LENGTHS = (7, 13, 13, 3)
@@ -47,6 +51,28 @@ class Probe:
         except Exception as error:
             return f"it cannot run: {first_line(error)}"
         return None if agree(result, reference) else "its results change"
+
+
+def choose_path(
+    model: nn.Module,
+    max_seq_len: int,
+    fast: bool,
+    plain: Callable[..., ChosenPath],
+    judge: Callable[[PreTrainedModel], ChosenPath],
+) -> ChosenPath:
+    """For a model that takes padded batches. Where no probe can `judge` it, `plain` makes a path with no shortcut."""
+    if not isinstance(model, PreTrainedModel):
+        return plain(reason="it is not a transformers model")
+    if depends_on_length(model.config.get_text_config(), max_seq_len):
+        return plain(one_at_a_time=True, reason=LENGTH_DEPENDENT)
+    if not fast:
+        return plain(reason=TURNED_OFF)
+    try:
+        with isolated():
+            return judge(model)
+    except Exception as error:
+        reason = f"padding, which model.fast_path: false allows, could not be checked: {first_line(error)}"
+        return plain(one_at_a_time=True, reason=reason)
 
 
 def announce(packed: bool, one_at_a_time: bool, reasons: Sequence[str], head: str = "") -> None:

@@ -11,10 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from trainer.data import IGNORE
-from trainer.forward.agreement import first_line
 from trainer.forward.batch import Batch
-from trainer.forward.probing import LENGTH_DEPENDENT, PADDING_MATTERS, TURNED_OFF, Probe, announce, isolated
-from trainer.forward.rotary import depends_on_length, forget_lengths
+from trainer.forward.probing import PADDING_MATTERS, Probe, announce, choose_path
+from trainer.forward.rotary import forget_lengths
 from trainer.parallel.blocks import is_compiled
 
 
@@ -35,7 +34,8 @@ class TargetForward:
     expert_load = None
 
     def __init__(self, model: nn.Module, *, max_seq_len: int, fast: bool = True) -> None:
-        self.model, self._path = model, _choose_path(model, max_seq_len, fast)
+        self.model = model
+        self._path = choose_path(model, max_seq_len, fast, _Path, lambda it: _TargetProbe(it).judge())
         self.one_at_a_time = self._path.one_at_a_time
         head = "logits for labelled tokens only" if self._path.targets_only else "whole logits"
         announce(False, self.one_at_a_time, [self._path.reason] if self._path.reason else [], head)
@@ -74,21 +74,6 @@ def _call(model: nn.Module, path: _Path, batch: Batch) -> Tensor:
         return pick(model(**inputs).logits)
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: pick(args[0])[None]):
         return model(**inputs).logits[0]
-
-
-def _choose_path(model: nn.Module, max_seq_len: int, fast: bool) -> _Path:
-    if not isinstance(model, PreTrainedModel):
-        return _Path(reason="it is not a transformers model")
-    if depends_on_length(model.config.get_text_config(), max_seq_len):
-        return _Path(one_at_a_time=True, reason=LENGTH_DEPENDENT)
-    if not fast:
-        return _Path(reason=TURNED_OFF)
-    try:
-        with isolated():
-            return _TargetProbe(model).judge()
-    except Exception as error:
-        reason = f"padding, which model.fast_path: false allows, could not be checked: {first_line(error)}"
-        return _Path(one_at_a_time=True, reason=reason)
 
 
 class _TargetProbe(Probe):

@@ -3,7 +3,6 @@
 import functools
 from dataclasses import dataclass, field, replace
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, AutoModelForImageClassification, PreTrainedConfig
@@ -11,6 +10,7 @@ from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, AutoModelForIma
 from trainer import BaseTrainer, Batch, Example, Loss, Row, Step, setting
 from trainer.data import Dataset, DataSource, workers_for_images
 from trainer.tasks.augmentation import Augmentation
+from trainer.tasks.confusion import count_confusion, macro_f1
 from trainer.tasks.image_files import open_unchanged, read_image, stamp_images
 from trainer.tasks.image_models import Preprocessing, count_image_flops, outermost_stages, settle_classes
 
@@ -73,13 +73,12 @@ class ImageClassificationTrainer(BaseTrainer):
     def compute_loss(self, batch: Batch) -> Loss:
         logits = self.model(pixel_values=batch["pixel_values"]).logits.float()
         true, chosen = (F.one_hot(ids, logits.shape[-1]) for ids in (batch["labels"], logits.argmax(-1)))
-        confusion = torch.stack([true * chosen, true, chosen]).sum(1)
+        confusion = count_confusion(true, chosen)
         metrics = {"accuracy": confusion[0].sum(), "confusion": confusion}
         return Loss(F.cross_entropy(logits, batch["labels"], reduction="sum"), metrics=metrics)
 
     def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, float]:
-        right, true, chosen = means["confusion"]
-        return {**super().compute_metrics(means), "macro_f1": float((2 * right / (true + chosen)).nanmean())}
+        return {**super().compute_metrics(means), "macro_f1": macro_f1(means["confusion"])}
 
     def count_flops(self, step: Step) -> tuple[float, float]:
         return self.image_flops * len(step.lengths), self.image_flops * len(step.lengths)

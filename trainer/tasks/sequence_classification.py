@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedTokenizerBase
@@ -12,6 +11,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig, P
 from trainer import BaseTrainer, Batch, Example, Loss, Row, RowError, setting
 from trainer.data import usable_parts
 from trainer.forward import ClassifierForward, find_layout
+from trainer.tasks.confusion import count_confusion, macro_f1, micro_f1
 from trainer.tasks.correlations import correlations
 from trainer.tasks.labels import Labels
 from trainer.tasks.problem_types import MULTI, REGRESSION, SINGLE, ProblemType, Targets, choose_targets
@@ -104,18 +104,15 @@ class SequenceClassificationTrainer(BaseTrainer):
         else:
             total = F.cross_entropy(logits, batch["labels"], reduction="sum")
             true, chosen = (F.one_hot(ids, logits.shape[-1]) for ids in (batch["labels"], logits.argmax(-1)))
-        # The confusion matrix's diagonal and its two margins: all that F1 needs, and small for any number of classes.
-        confusion = torch.stack([true * chosen, true, chosen]).sum(1)
+        confusion = count_confusion(true, chosen)
         return Loss(total, metrics={"accuracy": (true == chosen).all(1).sum(), "confusion": confusion})
 
     def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, float]:
         metrics = super().compute_metrics(means)
         if "confusion" in means:
-            right, true, chosen = means["confusion"]
-            # A class that neither occurs nor is chosen has no F1.
-            metrics["macro_f1"] = float((2 * right / (true + chosen)).nanmean())
+            metrics["macro_f1"] = macro_f1(means["confusion"])
             if self.targets.problem_type == MULTI:
-                metrics["micro_f1"] = float(2 * right.sum() / (true + chosen).sum())
+                metrics["micro_f1"] = micro_f1(means["confusion"])
         return metrics
 
     def score_predictions(self, predictions: Mapping[str, object]) -> dict[str, float]:
