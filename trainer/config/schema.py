@@ -27,6 +27,7 @@ class LoraConfig:
     target_modules: list[str] = setting([], "Patterns for the linear layers to adapt. Default: all in the blocks.")
     train_modules: list[str] = setting([], "Patterns for modules to train whole. A classifier's head always is.")
     merge: bool = setting(False, "Export the model with the adapters merged in, instead of an adapter.")
+    dora: bool = setting(False, "DoRA: also train the length of each adapted weight's rows.")
 
 
 @dataclass
@@ -39,6 +40,7 @@ class ModelConfig:
     lora: LoraConfig | None = setting(None, "Train LoRA adapters, and freeze the rest.")
     revision: str | None = setting(None, "The branch, tag or commit of `name_or_path` on the hub. Default: main.")
     add_tokens: list[str] = setting([], "Special tokens to add to the tokenizer. The embedding and the head grow.")
+    quantize: Literal["nf4"] | None = setting(None, "QLoRA: keep the blocks' frozen weights in 4 bits. Needs `lora`.")
 
 
 @dataclass
@@ -48,12 +50,15 @@ class TrainConfig:
     global_batch_size: int = setting(8, "Sequences in a step, over all ranks.", least=1)
     micro_batch_size: int | None = setting(None, "Sequences in a forward pass. Default: sized by tokens.", least=1)
     seed: int = setting(0, "Seeds the initial weights, the data order and dropout.", least=0, most=2**63 - 1)
-    precision: Literal["auto", "bf16", "fp32"] = setting("auto", "Compute type. `auto`: bf16 where it is faster.")
-    activation_checkpointing: bool = setting(False, "Recompute each block in the backward pass, to save memory.")
+    precision: Literal["auto", "bf16", "fp32", "fp8"] = setting("auto", "Compute type. `auto`: bf16 if it is faster.")
+    activation_checkpointing: bool | Literal["selective"] = setting(
+        False, "Recompute each block in the backward pass, to save memory. `selective`: keep what is slow to recompute."
+    )
     keep_gathered: bool | None = setting(None, "Keep sharded weights whole through a step. Default: for small models.")
     compile: bool = setting(False, "Compile each block with torch.compile.")
     stop_after_steps: int | None = setting(None, "Save and stop at this step. The schedule is unchanged.", least=1)
     exact: bool = setting(False, "The same bits for any `parallel.replicate` and `parallel.shard`.")
+    offload: list[Literal["optimizer", "activations"]] = setting([], "What to keep in host memory: either or both.")
 
 
 @dataclass
@@ -65,7 +70,7 @@ class ParameterGroup:
 
 @dataclass
 class OptimizerConfig:
-    name: str = setting("adamw", "`adamw`, `sgd`, `muon`, or a class as `pkg.module:Class` or `path/file.py:Class`.")
+    name: str = setting("adamw", "`adamw`, `adamw_8bit`, `sgd`, `muon`, `pkg.module:Class` or `path/file.py:Class`.")
     lr: float = setting(2e-5, "The peak learning rate.", least=0)
     weight_decay: float = setting(0.0, "Weight decay. Norms and biases get none.", least=0)
     betas: tuple[float, float] | None = setting(None, "Adam's betas. Default: 0.9 and 0.999.", least=0, most=1)
