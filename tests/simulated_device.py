@@ -2,7 +2,8 @@
 
 Its tensors are plain tensors on the device `sim`, in host memory, and each operation runs the CPU's kernel. Like CUDA,
 it refuses mixed devices, has a random generator of its own, and delivers a non-blocking copy to the host only at the
-next wait. It counts operations and waits. It cannot show streams, NCCL, or what a CUDA kernel really computes.
+next wait. A side stream's copy to or from the host is made only when something waits for it. It counts operations,
+waits and the memory of tensors. It cannot show other work on streams, NCCL, or what a CUDA kernel really computes.
 
 A process cannot undo `install()`, so call it in a rank. To try a recipe:
 
@@ -16,6 +17,7 @@ import threading
 import time
 import types
 import warnings
+import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -50,7 +52,30 @@ class Counts:
     """By the file and line that waited."""
 
 
+class Allocator:
+    """Counts the memory under the device's storages, of which several may lie over the same."""
+
+    def __init__(self):
+        self.users = Counter()
+        self.live = self.peak = 0
+
+    def add(self, storage):
+        place = storage.data_ptr(), storage.nbytes()
+        self.users[place] += 1
+        self.live += storage.nbytes() * (self.users[place] == 1)
+        self.peak = max(self.peak, self.live)
+        weakref.finalize(storage, self.remove, place).atexit = False
+
+    def remove(self, place):
+        self.users[place] -= 1
+        if not self.users[place]:
+            del self.users[place]
+            self.live -= place[1]
+
+
+_allocator = Allocator()
 _counts = []
+_side_streams = weakref.WeakSet()
 _pending_copies = []
 _libraries = []
 _thread = threading.local()
@@ -72,7 +97,9 @@ def count_operation(name):
         counts.operations[name] += 1
 
 
-def wait():
+def wait(streams=()):
+    for stream in streams:
+        stream.run()
     while _pending_copies:
         target, value = _pending_copies.pop(0)
         target.data.copy_(value)
@@ -106,6 +133,7 @@ def on_device(tensor):
 def _storage_on_device(host):
     storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), torch.device(NAME, 0), host.nbytes())
     storage.host = host
+    _allocator.add(storage)
     return storage
 
 
@@ -214,14 +242,42 @@ def _allocate(op, *args, **kwargs):
 def _copy(target, source, non_blocking=False):
     count_operation("copy_")
     to, value = (on_host(each) if is_simulated(each) else each for each in (target, source))
-    if is_simulated(target) != is_simulated(source) and not non_blocking:
+    crosses, stream = is_simulated(target) != is_simulated(source), getattr(_thread, "stream", None)
+    if crosses and not non_blocking:
         wait()
     if non_blocking and not is_simulated(target) and is_pinned(target):
-        _pending_copies.append((target, value.clone()))
-        target.data.fill_(torch.nan if target.is_floating_point() else 0)
+        copy = functools.partial(_copy_to_pinned, target, value)
     else:
-        to.data.copy_(value)
+        copy = functools.partial(_copy_from_pinned if crosses and non_blocking else _copy_now, to, value)
+    if crosses and non_blocking and stream is not None:
+        assert is_pinned(source if is_simulated(target) else target), "Only pinned memory is copied beside the work."
+        stream.queue(copy, target if is_simulated(target) else source)
+    else:
+        copy()
     return target
+
+
+def _copy_now(target, source):
+    target.data.copy_(source)
+
+
+def _copy_to_pinned(target, source):
+    _pending_copies.append((target, source.clone()))
+    _spoil(target)
+
+
+def _copy_from_pinned(target, source):
+    """The device sees what it has written, although the host does not yet."""
+    written = [each for each in _pending_copies if each[0].untyped_storage() is source.untyped_storage()]
+    for buffer, value in written:
+        _copy_now(buffer, value)
+    _copy_now(target, source)
+    for buffer, _ in written:
+        _spoil(buffer)
+
+
+def _spoil(tensor):
+    tensor.data.fill_(torch.nan if tensor.is_floating_point() else 0)
 
 
 def _to_copy(source, *, dtype=None, device=None, non_blocking=False, memory_format=None, **_):
@@ -282,12 +338,19 @@ class Accelerator(device.Cuda):
 
 class Event(torch.cpu.Event):
     def __init__(self, **options):
-        self.time = None
+        self.time = self.stream = None
 
     def record(self, stream=None):
         self.time = time.perf_counter()
+        self.stream = stream or getattr(_thread, "stream", None)
+        self.copies = self.stream.queued if self.stream else 0
+
+    def wait(self, stream=None):
+        if self.stream:
+            self.stream.run(self.copies)
 
     def synchronize(self):
+        self.wait()
         wait()
 
     def elapsed_time(self, end):
@@ -295,11 +358,37 @@ class Event(torch.cpu.Event):
 
 
 class Stream(torch.cpu.Stream):
+    def __init__(self, device=None, priority=0):
+        self.copies = []
+        self.queued = 0
+
+    def queue(self, copy, on_device):
+        self.copies.append((copy, weakref.ref(on_device.untyped_storage())))
+        self.queued += 1
+        _side_streams.add(self)
+
+    def run(self, until=None):
+        while self.copies and (until is None or self.queued - len(self.copies) < until):
+            copy, storage = self.copies.pop(0)
+            assert storage() is not None, "A tensor was freed while a side stream was still copying it."
+            copy()
+
     def record_event(self, event=None):
-        return event or Event()
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event):
+        event.wait(self)
+
+    def wait_stream(self, stream):
+        stream.run()
 
     def synchronize(self):
-        wait()
+        wait([self])
+
+
+_default_stream = Stream()
 
 
 class Module(_DummyBackendModule):
@@ -316,14 +405,19 @@ class Module(_DummyBackendModule):
     def device(self, index):
         return contextlib.nullcontext()
 
+    @contextlib.contextmanager
     def stream(self, stream):
-        return contextlib.nullcontext()
+        outer, _thread.stream = getattr(_thread, "stream", None), None if stream is _default_stream else stream
+        try:
+            yield
+        finally:
+            _thread.stream = outer
 
     def current_stream(self, device=None):
-        return Stream()
+        return getattr(_thread, "stream", None) or _default_stream
 
     def synchronize(self, device=None):
-        wait()
+        wait(_side_streams)
 
     def manual_seed_all(self, seed):
         _generator.manual_seed(seed)
@@ -344,9 +438,18 @@ class Module(_DummyBackendModule):
         return types.SimpleNamespace(name=self.get_device_name(), total_memory=80 * 2**30)
 
     def memory_allocated(self, device=None):
-        return 0
+        return _allocator.live
 
-    max_memory_allocated = max_memory_reserved = reset_peak_memory_stats = empty_cache = memory_allocated
+    def max_memory_allocated(self, device=None):
+        return _allocator.peak
+
+    max_memory_reserved = max_memory_allocated
+
+    def reset_peak_memory_stats(self, device=None):
+        _allocator.peak = _allocator.live
+
+    def empty_cache(self):
+        pass
 
 
 def install(compiles=False):

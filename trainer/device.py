@@ -159,7 +159,14 @@ def gpu_generator() -> torch.Generator | None:
 
 
 def pinned_like(tensor: Tensor) -> Tensor:
-    return gpu.pinned_like(tensor)
+    """Unset host memory. A plan counts it apart from the device's."""
+    dry_run = dry_run_of(tensor)
+    return dry_run.pinned_like(tensor) if dry_run else gpu.pinned_like(tensor)
+
+
+def pinned_size(size: int) -> int:
+    """The bytes that torch's allocator pins for a tensor of `size` bytes: the next power of two."""
+    return size and 1 << (size - 1).bit_length()
 
 
 def _warn_of_unused_accelerator() -> None:

@@ -18,6 +18,17 @@ class DryRun(FakeTensorMode):
         self.target = target
         self.gpu_memory = gpu_memory
         """In bytes."""
+        self.is_pinning = False
+        """Whether the tensor that is being made stands for host memory."""
+
+    def pinned_like(self, tensor: Tensor) -> Tensor:
+        self.is_pinning = True
+        try:
+            pinned = tensor.new_empty(tensor.shape)
+        finally:
+            self.is_pinning = False
+        pinned.untyped_storage().is_on_host = True  # type: ignore[attr-defined]
+        return pinned
 
     def fake_weights(self, model: nn.Module) -> None:
         """In place of loading them. Each stays the same object, so tied weights stay tied."""
@@ -30,6 +41,10 @@ class DryRun(FakeTensorMode):
             value.requires_grad_(tensor.requires_grad)
             value._is_param = isinstance(tensor, nn.Parameter)  # type: ignore[union-attr]
             torch.utils.swap_tensors(tensor, value)
+
+
+def stands_for_host_memory(storage: torch.UntypedStorage) -> bool:
+    return hasattr(storage, "is_on_host")
 
 
 def dry_run_of(tensor: Tensor) -> DryRun | None:

@@ -16,7 +16,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trainer.dry_run import DryRun
+from trainer.device import pinned_size
+from trainer.dry_run import DryRun, stands_for_host_memory
 from trainer.parallel.dtensor import to_local
 
 aten = torch.ops.aten
@@ -25,8 +26,9 @@ GLOO_COPIES = ("_allgather_base_", "_reduce_scatter_base_")
 
 
 def bytes_of(tensors: Iterable[object]) -> int:
-    """Of this rank's parts."""
-    return sum(to_local(tensor).nbytes for tensor in tensors if isinstance(tensor, Tensor))
+    """Of this rank's parts, on its device."""
+    parts = (to_local(tensor) for tensor in tensors if isinstance(tensor, Tensor))
+    return sum(part.nbytes for part in parts if not stands_for_host_memory(part.untyped_storage()))
 
 
 class Memory(TorchDispatchMode):
@@ -43,6 +45,9 @@ class Memory(TorchDispatchMode):
         self.resized: set[int] = set()
         """The storages that FSDP fills with a block's whole weights."""
         self.live = self.peak = 0
+        self.pinned: dict[int, int] = {}
+        """What each live storage in host memory takes there."""
+        self.pinned_peak = 0
         self.phase = self.peak_phase = "starting"
         self.guessed: set[str] = set()
         """The phases in which code asked for values that fake tensors do not have."""
@@ -117,11 +122,20 @@ class Memory(TorchDispatchMode):
 
     def _count(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
         key = id(storage)
+        if self.dry_run.is_pinning or stands_for_host_memory(storage):
+            return self._count_pinned(storage)
         if key not in self.sizes:
             weakref.finalize(storage, self._free, key)
         self.live += storage.nbytes() - self.sizes.get(key, 0)
         self.sizes[key] = storage.nbytes()
         self._note_peak(self.live)
+        return storage
+
+    def _count_pinned(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        if id(storage) not in self.pinned:
+            weakref.finalize(storage, self.pinned.pop, id(storage))
+            self.pinned[id(storage)] = pinned_size(storage.nbytes())
+            self.pinned_peak = max(self.pinned_peak, sum(self.pinned.values()))
         return storage
 
     def _note_peak(self, size: int) -> None:
