@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 Metrics = dict[str, float]
+Samples = Mapping[str, Sequence[Mapping[str, object]]]
+"""The rows that `trainer.log_samples` was given, by name."""
 StateDict = dict[str, Any]
 Changes = Mapping[str, tuple[object, object]]
 """The old and new value of each key of the recipe that has changed since a checkpoint."""
@@ -69,7 +71,7 @@ class Callback:
         """
 
     def on_log(self, state: TrainerState, *, metrics: Metrics, **kwargs: Any) -> None:
-        """A record, the same for every callback and rank."""
+        """A record, the same for every callback and rank. `samples` has its rows of text, by name."""
 
     def on_save(self, state: TrainerState, *, checkpoint_dir: Path, **kwargs: Any) -> None:
         """A checkpoint is committed. If it was written in the background, that is some steps later."""

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, SupportsFloat, cast
@@ -24,6 +24,7 @@ from trainer.checkpoint.model_state import AverageState, ModelState
 from trainer.checkpoint.optimizer_state import OptimizerState, SchedulerState
 from trainer.checkpoint.origin import find_origin
 from trainer.checkpoint.provenance import Provenance
+from trainer.checkpoint.record_state import RecordState
 from trainer.checkpoint.sources import Sources, digest_code, source_folders
 from trainer.config import Recipe, parse_section
 from trainer.config.data import DataSource
@@ -235,7 +236,7 @@ class BaseTrainer:
             "buffers": ModelState(self.parallel_model),  # The whole model. A rank's own file has only its buffers.
             "ema": AverageState(self.parallel_model),
             "state": ProgressState(self.state),
-            "record": self.record,
+            "record": RecordState(self.record, self.world),
             "requests": self.requests,
             "optimizer": OptimizerState(self.train_module, self.state),
             "scheduler": SchedulerState(self.train_module, self.state, self.build_scheduler),
@@ -627,7 +628,7 @@ class BaseTrainer:
             for callback in self.callbacks:
                 self.log(callback.record_metrics())
             state.log_history.append(self.record.finish(state.global_step, state.epoch, self.world))
-            self.hooks.call("on_log", metrics=state.log_history[-1])
+            self.hooks.call("on_log", metrics=state.log_history[-1], samples=self.record.samples)
         self.run.save_if_due(replace=was_deferred)
 
     def _resume(self) -> None:
@@ -702,6 +703,10 @@ class BaseTrainer:
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
         """Add to the next record."""
         self.record.update(values)
+
+    def log_samples(self, name: str, rows: Sequence[Mapping[str, object]]) -> None:
+        """Add rows of text to the next record, in place of those that this rank has given it under `name`."""
+        self.record.set_samples(name, rows)
 
     def request_stop(self, reason: str = "a callback asked for it", *, finished: bool = False) -> None:
         """Save and stop. The same command goes on from there, unless the run is `finished`."""

@@ -100,10 +100,14 @@ class Hooks:
             return
         note_progress(f"{name}.{hook}")
         method = getattr(callback, hook)
+        if hook in ("on_load", "on_evaluate", "on_log"):
+            details = _accepted(method, details)
+        if details.get("samples"):
+            details["samples"] = copy.deepcopy(details["samples"])
         # A user's hook may run a forward pass, after which the next one would edit gathered copies.
         may_gather = id(callback) not in self._built_in and hook != "on_substep_end"
         with self.model.sharded() if may_gather else nullcontext():
-            method(self.state, **(_accepted(method, details) if hook in ("on_load", "on_evaluate") else details))
+            method(self.state, **details)
 
     def begin_epoch(self) -> None:
         state = self.state
