@@ -15,6 +15,7 @@ from trainer.checkpoint.provenance import Provenance
 from trainer.checkpoint.sources import check_sources
 from trainer.errors import UserError
 from trainer.model.parallel_model import ParallelModel
+from trainer.model.quantize import dense_name
 from trainer.parallel.buffers import buffer_places, keeping_buffers
 from trainer.parallel.dtensor import to_local
 
@@ -37,7 +38,8 @@ class ModelState(LayoutAware):
             buffers = {name: value for name, value in module.state_dict().items() if name not in parameters}
             tensors = _stored_parameters(module, referenced)
         check_plain(buffers, "the model")
-        frozen = {"sources": model.weights.sources, "sha256": model.digest, "names": sorted(referenced)}
+        names = sorted(map(dense_name, referenced))  # They may be opened on the dense base too.
+        frozen = {"sources": model.weights.sources, "sha256": model.digest, "names": names}
         needs_source = referenced or (model.lora and model.weights.referenced)
         about = {"frozen": frozen if needs_source else None, "requires_grad": dict(model.unfreezing.changes)}
         return SplitState(buffers, tensors, about)
@@ -45,9 +47,11 @@ class ModelState(LayoutAware):
     def load_state_dict(self, own: StateDict, checkpoint: Checkpoint) -> None:
         self.model.refuse_while_averaged()
         folder, frozen = checkpoint.folder, checkpoint.about["frozen"]
-        referenced = set(frozen["names"] if frozen else ())
+        named = set(frozen["names"] if frozen else ())
         initial, unfreezing = self.model.weights, self.model.unfreezing
         with self.model.sharded() as module:
+            held = {dense_name(name): name for name, _ in module.named_parameters()}
+            referenced = {held.get(name, name) for name in named}
             unfreezing.begin_run()
             thawed = unfreezing.thawed
             self.model.restore_trainable(checkpoint.about.get("requires_grad", {}))

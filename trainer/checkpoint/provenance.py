@@ -24,7 +24,7 @@ from trainer.state import TrainerState
 from trainer.storage.manifest import MANIFEST
 from trainer.storage.ownership import ABOUT, About
 
-LIBRARIES = ("surefoot", "torch", "transformers", "tokenizers", "torchdata", "numpy", "peft")
+LIBRARIES = ("surefoot", "torch", "transformers", "tokenizers", "torchdata", "numpy", "peft", "bitsandbytes")
 
 
 @dataclass

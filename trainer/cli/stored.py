@@ -72,11 +72,14 @@ def _open(folder: Path, args: Recipe, stage: Stage) -> BaseTrainer:
         if stored.trainer.rpartition(":")[2] == args.trainer.rpartition(":")[2]:  # the class's file may have moved
             args.task = {**stored.task, **args.task}
         args.model.lora, args.model.freeze = stored.model.lora, stored.model.freeze
+        if "model.quantize" not in args.places:
+            args.model.quantize = stored.model.quantize
         args.model.add_tokens, args.origin = stored.model.add_tokens, Origin.from_about(about)
     if (folder / "tokenizer_config.json").exists():
         args.model.tokenizer, args.data.chat_template = str(folder), None
     if not is_checkpoint(folder):
         trainer = _open_export(folder, args, about, options)
+        args.model.tokenizer = asked.tokenizer  # A merged model's recipe must not name its adapter's folder.
         # Not the lineage, by which a merged model would pass for a copy of its adapter and might replace it.
         trainer.state.global_step = about.get("step", 0)
         trainer.state.tokens_seen = about.get("tokens_seen", 0)
@@ -95,7 +98,7 @@ def _open(folder: Path, args: Recipe, stage: Stage) -> BaseTrainer:
 def _open_export(folder: Path, args: Recipe, about: About, options: BuildOptions) -> BaseTrainer:
     is_adapter = (folder / "adapter_config.json").exists()
     if not is_adapter:
-        args.model.lora = None
+        args.model.lora = args.model.quantize = None
     # An adapter that the recipe's own source is under can be given that source's new place. Others name their base.
     if (folder / "config.json").exists() or (is_adapter and (not about or about.get("continues"))):
         args.model.name_or_path, args.model.revision, args.model.config = str(folder), None, {}

@@ -13,6 +13,7 @@ from trainer.export.shards import ShardWriter
 from trainer.export.target import ExportTarget
 from trainer.model.lora import Lora
 from trainer.model.parallel_model import ParallelModel
+from trainer.model.quantize import dense_name, packed_weights
 from trainer.model.source_layout import SourceLayout, is_weight_dtype
 from trainer.model.weights import Originals
 from trainer.parallel.blocks import group_by_block
@@ -55,16 +56,20 @@ def _write_weights(model: ParallelModel, writer: ShardWriter, adapt: StateDictAd
     layout = SourceLayout() if is_adapter else model.weights.layout
     tensors = tensors_to_store(model)
     originals = Originals(model.weights)
+    packings = {id(packed): packing for packed, packing in packed_weights(module)}
     chosen, dtype = _chosen_dtype(model), export_dtype(model)
 
     def write(gathered: dict[str, tuple[Tensor, Tensor | None]]) -> None:
         block = {}
         for name, (value, lora_update) in gathered.items():
             value = originals.unrounded(tensors[name], value)
+            if packing := packings.get(id(tensors[name])):  # These values, not the source's, are what was adapted.
+                value = packing.unpack(value, torch.float32)
             if lora_update is not None:
                 value = value.float() + lora_update
             kept = None if chosen else layout.dtypes.get(name)
-            block[name] = value.to(_stored_dtype(module, name, tensors[name], kept, dtype))
+            is_weight = isinstance(tensors[name], nn.Parameter) and value.is_floating_point()
+            block[name] = value.to(_weight_dtype(module, name, kept, dtype) if is_weight else kept or value.dtype)
         if not is_adapter:
             block = adapt(block)
             block = layout.to_stored(module, block) if isinstance(module, PreTrainedModel) else block
@@ -97,7 +102,7 @@ def tensors_to_store(model: ParallelModel) -> dict[str, Tensor]:
         return adapter.adapter_tensors()
     module = model.module
     state = model.lora.base_tensors() if model.lora else module.state_dict(keep_vars=True)
-    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    tensors = {dense_name(name): value for name, value in state.items() if isinstance(value, Tensor)}
     if not isinstance(module, PreTrainedModel):
         return tensors
     tied = {name for name, source in module.all_tied_weights_keys.items() if tensors.get(name) is tensors.get(source)}
@@ -124,12 +129,8 @@ def _source_dtype(model: ParallelModel) -> torch.dtype:
     return model.source_dtype or torch.float32
 
 
-def _stored_dtype(
-    model: nn.Module, name: str, tensor: Tensor, kept: torch.dtype | None, dtype: torch.dtype
-) -> torch.dtype:
+def _weight_dtype(model: nn.Module, name: str, kept: torch.dtype | None, dtype: torch.dtype) -> torch.dtype:
     """`kept` is the type that the source had, and `dtype` that of any other weight."""
-    if not (isinstance(tensor, nn.Parameter) and tensor.is_floating_point()):
-        return kept or tensor.dtype
     if kept and is_weight_dtype(kept):
         return kept
     needs_fp32 = any(part in name for part in getattr(model, "_keep_in_fp32_modules_strict", None) or ())

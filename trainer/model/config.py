@@ -33,6 +33,7 @@ from trainer.hub.files import NotOpened
 from trainer.hub.source import Source, open_source, opening, recipe_source
 from trainer.model.adapter import StoredAdapter
 from trainer.model.fresh import allocate
+from trainer.model.quantized_source import is_nf4
 from trainer.model.text_only import is_image_text
 from trainer.model.untied_head import build_with_own_head, keep_untied
 from trainer.model.vocabulary import needed_vocabulary, set_vocabulary
@@ -111,6 +112,8 @@ def load_other_config(
         config = _pretrained_config(other, key, tokenizer if is_copy else None, initial)
     else:
         config = _new_config(other, tokenizer)
+    if config and section.quantize and not getattr(config, "quantization_config", None):  # for `Part`
+        config.quantization_config = {"load_in_4bit": True, "bnb_4bit_quant_type": section.quantize}
     choose_max_seq_len(other, config, key)
     return config
 
@@ -216,11 +219,12 @@ def _pretrained_config(args: Recipe, key: str, tokenizer: Tokenizer | None, init
     with opening(args, key, name):
         path = source.find("config.json")
         config = _read_config(path)
-    if getattr(config, "quantization_config", None):
+    if (quantization := getattr(config, "quantization_config", None)) and not is_nf4(quantization):
+        only = "Of quantized weights, only bitsandbytes' NF4 can be read."
         if source.adapter:
             advice = "Name the unquantized model as base_model_name_or_path in its adapter_config.json."
-            raise args.error(key, f"is an adapter for {source.base.name}, which is quantized. {advice}")
-        raise args.error(key, f"is {name!r}, which is quantized. Name the unquantized model.")
+            raise args.error(key, f"is an adapter for {source.base.name}, which is quantized. {advice} {only}")
+        raise args.error(key, f"is {name!r}, which is quantized. Name the unquantized model. {only}")
     if source.adapter:
         _fit_adapter(config, source)
     if settings and path:

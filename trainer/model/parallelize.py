@@ -1,4 +1,4 @@
-"""The one order in which a model is made ready: dtypes, CP, TP, EP, compile, activation checkpointing, FSDP, load."""
+"""The one order in which a model is made ready: NF4, dtypes, CP, TP, EP, compile, checkpointing, FSDP, load."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,6 +31,7 @@ def parallelize(
 ) -> list[GradSync]:
     """Make `weights.model` ready to run, in place. Its fast path has been probed and fused by now."""
     model = weights.model
+    weights.quantize(blocks, args, precision.dtype, is_plan=bool(dims.world.dry_run))
     weights.set_storage_types(precision)
     if args.train.compile:
         unfuse(model)
@@ -63,7 +64,7 @@ def parallelize(
 def _apply_precision(model: nn.Module, precision: Precision, trained: bool) -> None:
     weights = dict(model.named_parameters())
     wide = {weight for name, weight in weights.items() if name not in precision.computed_narrow}
-    editable = {weights[name] for name in precision.editable if trained}
+    editable = {weight for name, weight in weights.items() if trained and name in precision.editable}
     for module in model.modules():
         if isinstance(module, FSDPModule):
             gather_as_stored(module, wide)

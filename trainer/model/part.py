@@ -9,12 +9,18 @@ import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.quantizers_utils import should_convert_module
 
+from trainer.aliases import Json
 from trainer.errors import UserError
 from trainer.hub.source import Source, open_source
 from trainer.hub.stored_tensors import StoredTensors
 from trainer.model.adapter import MatchedAdapter, StoredAdapter
 from trainer.model.pretrained import KeyMap, Loaded
+from trainer.model.quantize import Slot, packing_of
+from trainer.model.quantized_layers import SUFFIX, Packing
+from trainer.model.quantized_source import Dequantized
 from trainer.model.source_layout import SourceLayout
 from trainer.model.vocabulary import grown
 
@@ -25,6 +31,8 @@ class Part:
     """A transformers model within the trainer's model, and an untouched copy that knows its weights' names."""
 
     def __init__(self, model: PreTrainedModel, commits: dict[str, str], trains_adapter: bool) -> None:
+        self.quantization: Json | None = vars(model.config).pop("quantization_config", None)
+        """Set if its source is stored in 4 bits, or if it is a copy of a model that the recipe quantizes."""
         self.model, self.meta_model, self.trains_adapter = model, copy.deepcopy(model), trains_adapter
         self.name: str = model.config.name_or_path or ""
         self.source: Source | None = None
@@ -46,7 +54,28 @@ class Part:
         self._left_out: list[str] = []
 
     def tensor(self, name: str) -> Tensor:
-        return getattr(*self.slots[name])
+        """The bytes, for a weight that is quantized."""
+        module, key = self.slots[name]
+        return getattr(module, key + SUFFIX if self.packing(name) else key)
+
+    def packing(self, name: str) -> Packing | None:
+        return packing_of(*self.slots[name])
+
+    def as_held(self, name: str, value: Tensor) -> Tensor:
+        """A whole value in the form that `tensor(name)` has."""
+        packing = self.packing(name)
+        return packing.pack(value, self.tensor(name).device) if packing else value
+
+    def left_dense(self, is_plan: bool) -> set[Slot]:
+        """What a 4-bit source has not quantized, such as its most sensitive layers. A plan opens no weights."""
+        if self.source is None or self.quantization is None:
+            return set()
+        if is_plan:
+            skipped = self.quantization.get("llm_int8_skip_modules")
+            return {slot for name, slot in self.slots.items() if not should_convert_module(name, skipped)}
+        stored, key_map = self._open()
+        dense = (name for name, parts in key_map.sources.items() if any(key not in stored.packed for key, _ in parts))
+        return {self.slots[name] for name in dense} if stored.packed else set()
 
     def read(self) -> Iterator[tuple[str, Tensor]]:
         """The source's values in the model's shapes. This notes how they were stored, for the export to do the same."""
@@ -59,9 +88,7 @@ class Part:
 
     def account(self, count_loaded: int, exact: set[str], for_export: bool) -> None:
         """Decide the fate of the stored tensors that were not loaded. Those named in `exact` are carried as well."""
-        assert self.source is not None
-        stored = StoredTensors(self.source.base)
-        key_map = KeyMap(self.meta_model, stored)
+        stored, key_map = self._open()
         # As `from_pretrained` does, for saving to undo them.
         self.model._weight_conversions = key_map.conversions  # type: ignore[assignment]
         self._count_loaded = count_loaded
@@ -89,10 +116,20 @@ class Part:
             counts += [f"{len(names):,} {fate} ({some(names)})"] if names else []
         return f"Weights of {self.name}{f' at {commit[:7]}' if commit else ''}: {', '.join(counts)}."
 
-    def _read(self, observe: Callable[[Loaded], Loaded]) -> Iterator[Loaded]:
+    def _open(self) -> tuple[Dequantized, KeyMap]:
         assert self.source is not None
-        stored = StoredTensors(self.source.base)
-        for loaded in self._with_adapter(map(observe, KeyMap(self.meta_model, stored).read(stored))):
+        stored = Dequantized(StoredTensors(self.source.base), self.source.base.name)
+        key_map = KeyMap(self.meta_model, stored)
+        for name, parts in key_map.sources.items() if stored.packed else ():
+            if isinstance(self.meta_model.get_submodule(name.rpartition(".")[0]), Conv1D):
+                stored.transposed.update(key for key, _ in parts)
+        return stored, key_map
+
+    def _read(self, observe: Callable[[Loaded], Loaded]) -> Iterator[Loaded]:
+        stored, key_map = self._open()
+        for loaded in self._with_adapter(map(observe, key_map.read(stored))):
+            if loaded.keys and loaded.keys[0] in stored.packed:
+                loaded.dtype = stored.dtype_before(loaded.keys[0])
             fitted = {name: self._fit(name, value) for name, value in loaded.tensors.items()}
             loaded.tensors = {name: value for name, value in fitted.items() if value is not None}
             if self.adapter and not self.trains_adapter:

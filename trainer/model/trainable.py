@@ -11,9 +11,11 @@ from transformers import PreTrainedModel
 from trainer.config.schema import ModelConfig, Recipe
 from trainer.data.tokenizer import Tokenizer, build_tokenizer, text_tokenizer
 from trainer.errors import UserError
+from trainer.model.adapter import StoredAdapter
 from trainer.model.config import source_vocab_size
 from trainer.model.freeze import freeze
 from trainer.model.lora import Lora, adopt_settings
+from trainer.model.quantize import check_quantize
 from trainer.model.text_only import why_not_on_text
 from trainer.model.vocabulary import vocabulary_modules
 from trainer.model.weights import InitialWeights
@@ -38,6 +40,9 @@ def choose_trainable(
         )
     if weights.adapter:
         adopt_settings(weights.adapter, args)
+    check_quantize(args)
+    if weights.adapter and not args.model.quantize and not args.origin.restoring:
+        _warn_of_dense_base(weights.adapter.stored)
     for parameter in unreached:
         parameter.requires_grad_(False)
     if not args.model.lora and not args.model.freeze:
@@ -54,6 +59,26 @@ def choose_trainable(
     if not args.model.lora:
         return None
     return Lora(model, blocks, args, weights.adapter, root.source.base if root and root.source else None, vocabulary)
+
+
+def attach_stored_adapter(weights: InitialWeights, blocks: Sequence[nn.Module], args: Recipe) -> None:
+    """To a frozen model in 4 bits, whose weights cannot take it in by merging."""
+    root = weights.root
+    if not (root and root.source and root.adapter and root.quantization):
+        return
+    root.trains_adapter = True
+    own = copy.copy(args)
+    own.model, own.places = replace(args.model, lora=None), {}
+    adopt_settings(root.adapter, own)
+    Lora(weights.model.requires_grad_(True), blocks, own, root.adapter, root.source.base)
+    weights.model.eval().requires_grad_(False)
+
+
+def _warn_of_dense_base(adapter: StoredAdapter) -> None:
+    recipe = (adapter.files.read_json("surefoot.json") or {}).get("recipe", {})
+    if kind := recipe.get("model", {}).get("quantize"):
+        advice = f"To go on from the results that it had, set model.quantize: {kind}."
+        logger.warning(f"{adapter.name} was trained on 4-bit weights, and now gets dense ones. {advice}")
 
 
 def _has_new_tokens(model: PreTrainedModel, tokenizer: Tokenizer | None, args: Recipe, initial: ModelConfig) -> bool:

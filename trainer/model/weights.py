@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from trainer.model.adapter import OTHER_BASE, MatchedAdapter
 from trainer.model.fresh import allocate, fresh_weights, replace
 from trainer.model.part import Part, named_tensors, some
 from trainer.model.precision import Precision
+from trainer.model.quantize import frozen_matrices, quantize
 from trainer.model.source_layout import SourceLayout
 from trainer.model.unrounded import UnroundedValues
 from trainer.parallel.dtensor import assign, own_part, to_local
@@ -94,6 +95,24 @@ class InitialWeights:
         frozen = [(name, p) for name, p in self.model.named_parameters() if id(p) in self.referenced]
         return {name for name, parameter in frozen if self.referenced[id(parameter)] == _quick_sum(parameter)}
 
+    def quantize(self, blocks: Sequence[nn.Module], args: Recipe, dtype: torch.dtype, is_plan: bool) -> None:
+        """Before sharding. The trained model is quantized if the recipe says so, and any other if its config does."""
+        parts = [part for part in self.parts if part.quantization]
+        if not (args.model.quantize if self.trained else parts):
+            for part in parts:
+                advice = "To keep it in 4 bits, set model.quantize: nf4. For full quality, name the unquantized model."
+                logger.warning(f"{part.name} is stored in 4 bits, and is loaded as dense weights. {advice}")
+            return
+        slots = frozen_matrices(self.model, blocks)
+        if not self.trained:
+            wanted = {slot for part in parts for slot in part.slots.values()}
+            slots = [slot for slot in slots if slot in wanted]
+        elif not slots:
+            problem = "finds no frozen linear layer or expert in the model's blocks. Remove it"
+            raise args.error("model.quantize", f"{problem}, or return the blocks from `find_blocks`.")
+        dense = {slot for part in parts for slot in part.left_dense(is_plan)}
+        quantize([slot for slot in slots if slot not in dense], dtype)
+
     def set_storage_types(self, precision: Precision) -> None:
         """Before sharding. Buffers are left as they are."""
         for name, weight in self.model.named_parameters():
@@ -126,7 +145,8 @@ class InitialWeights:
         wanted = {self._origins[id(weight)]: weight for weight in weights}
         for part in dict.fromkeys(part for part, _ in wanted):
             try:
-                yield from ((wanted[part, name], value) for name, value in part.read_again() if (part, name) in wanted)
+                found = ((name, value) for name, value in part.read_again() if (part, name) in wanted)
+                yield from ((wanted[part, name], part.as_held(name, value)) for name, value in found)
             except (OSError, UserError) as error:
                 problem = f"{part.name} is needed again, for the values of weights that were frozen, but: {error}"
                 raise UserError(f"{problem.rstrip('.')}. Put it back, and start the run again.") from None
@@ -150,6 +170,7 @@ class InitialWeights:
                 to_local(part.tensor(name)).detach().zero_()
                 names.remove(name)
             for name, value in fresh_weights(part.meta_model, names, self.seed):
+                value = part.as_held(name, value)
                 assign(tensor := part.tensor(name), value)
                 if self.trained and isinstance(tensor, nn.Parameter) and tensor.dtype != value.dtype:
                     self._unrounded.keep(tensor, value)
@@ -176,11 +197,11 @@ class InitialWeights:
             elif not unset.pop(id(tensor), None):
                 own.append(name)
             else:
-                assign(tensor, value)
+                assign(tensor, part.as_held(name, value))
                 loaded[id(tensor)] = name
                 if not isinstance(tensor, nn.Parameter) or tensor.requires_grad:
                     continue
-                is_rounded = tensor.dtype not in (value.dtype, torch.float32)
+                is_rounded = tensor.dtype not in (value.dtype, torch.float32) and not part.packing(name)
                 if name in self._checkpointed:
                     exact |= {name} if is_rounded else set()
                     continue
@@ -269,4 +290,5 @@ def _check_tied(source: str, name: str, other: str, tensor: Tensor, value: Tenso
 
 
 def _quick_sum(tensor: Tensor) -> int:
-    return int(to_local(tensor).detach().flatten().view(torch.int16).sum(dtype=torch.int32))
+    values = to_local(tensor).detach().flatten()
+    return int((values if values.itemsize == 1 else values.view(torch.int16)).sum(dtype=torch.int32))

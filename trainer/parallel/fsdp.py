@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from trainer.config.schema import Recipe
 from trainer.device import device_kind
+from trainer.errors import UserError
 from trainer.parallel.dims import ParallelDims
 from trainer.parallel.fsdp_patches import follow_dataclass_outputs, follow_view_outputs, zero_unused_gradients
 from trainer.parallel.gathering import LARGEST_KEPT_GATHERED, GradSync, HsdpGradSync, KeepUnsharded, prefetch_blocks
@@ -23,6 +24,9 @@ def apply_fsdp(
     model: nn.Module, blocks: Sequence[nn.Module], experts: Sequence[nn.Module], dims: ParallelDims, dtype: torch.dtype
 ) -> None:
     """Shard the experts, each block, then the rest as one group, which keeps tied embeddings together."""
+    if torch.__version__ < "2.12" and any(each.dtype == torch.uint8 for each in model.parameters()):
+        problem = f"Sharding 4-bit weights needs torch 2.12 or later, and this is {torch.__version__}."
+        raise UserError(f"{problem} Upgrade torch, or run model.quantize on one process.")
     for modules, dimensions in ((experts, EXPERTS), ((*blocks, model), DENSE)):
         for module in modules:
             mesh = dims.fsdp_mesh(*dimensions)
