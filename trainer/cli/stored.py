@@ -64,6 +64,8 @@ def open_stored(folder: Path, args: Recipe, stage: Stage = Stage.FROZEN_MODELS) 
 
 def _open(folder: Path, args: Recipe, stage: Stage) -> BaseTrainer:
     args.train.compile = False
+    if args.train.precision == "fp8" and stage < Stage.FROZEN_MODELS:  # An export multiplies nothing, on any GPU.
+        args.train.precision = "bf16"
     asked = copy.deepcopy(args.model)
     options = BuildOptions(stage, initial_model=asked)
     about = read_about(folder) if (folder / ABOUT).exists() else {}

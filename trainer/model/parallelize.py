@@ -1,4 +1,4 @@
-"""The one order in which a model is made ready: NF4, dtypes, CP, TP, EP, compile, checkpointing, FSDP, load."""
+"""The one order in which a model is made ready: NF4, dtypes, fp8, CP, TP, EP, compile, checkpointing, FSDP, load."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +13,7 @@ from trainer.errors import UserError
 from trainer.forward import CausalForward
 from trainer.forward.fused import unfuse
 from trainer.model.checksums import warn_of_changed_weights
+from trainer.model.float8 import apply_float8
 from trainer.model.part import named_tensors
 from trainer.model.precision import Precision
 from trainer.model.weights import InitialWeights
@@ -33,6 +34,7 @@ def parallelize(
     model = weights.model
     weights.quantize(blocks, args, precision.dtype, is_plan=bool(dims.world.dry_run))
     weights.set_storage_types(precision)
+    apply_float8(model, blocks, args, dims.world)
     if args.train.compile:
         unfuse(model)
     experts = apply_model_parallel(model, CausalForward.within(model), dims, args)

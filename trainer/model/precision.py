@@ -23,7 +23,7 @@ CAST_BY_AUTOCAST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, Conv1D)
 
 def choose_dtype(precision: str, model: nn.Module, rank: Rank) -> torch.dtype:
     if precision != "auto":
-        return torch.bfloat16 if precision == "bf16" else torch.float32
+        return torch.bfloat16 if precision in ("bf16", "fp8") else torch.float32
     size = sum(parameter.numel() for parameter in model.parameters())
     if device_kind(rank) == "cpu" and size < SMALLEST_BF16_MODEL_ON_CPU:
         return torch.float32
