@@ -395,6 +395,7 @@ class Module(_DummyBackendModule):
     """`torch.sim`, the counterpart of `torch.cuda`."""
 
     Event, Stream = Event, Stream
+    _initialized = True  # or activation checkpointing would not restore its generator
 
     def device_count(self):
         return 8

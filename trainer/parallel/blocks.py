@@ -1,18 +1,26 @@
 """A model's repeated blocks: the units of sharding, activation checkpointing and compilation."""
 
 import functools
+import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from trainer.config.schema import Recipe
+from trainer.device import Rank, device_kind
 from trainer.parallel.buffers import Place, buffer_places, keeping_buffers
+from trainer.parallel.offload import Activations, OffloadedActivations, Offloader
+from trainer.parallel.selective import Keep, Reuse
+
+logger = logging.getLogger("surefoot")
 
 
 def transformer_blocks(model: nn.Module) -> list[nn.Module]:
@@ -36,11 +44,25 @@ def group_by_block(names: Iterable[str]) -> dict[str, list[str]]:
     return groups
 
 
-def apply_activation_checkpointing(block: nn.Module) -> None:
+def checkpoint_blocks(blocks: Sequence[nn.Module], args: Recipe, rank: Rank) -> None:
+    """Activation checkpointing and offloading, as the recipe asks."""
+    if not blocks:
+        problem = "needs the model's repeated blocks, and none are known. Return them from `find_blocks`."
+        raise args.error("train.activation_checkpointing", problem)
+    offloader = Offloader() if "activations" in args.train.offload else None
+    if offloader and device_kind(rank) == "cpu":
+        logger.warning("train.offload has no effect on activations here: a CPU's are in host memory already.")
+        offloader = None
+    for block in blocks:
+        apply_activation_checkpointing(block, args.train.activation_checkpointing == "selective", offloader)
+
+
+def apply_activation_checkpointing(
+    block: nn.Module, selective: bool = False, offloader: Offloader | None = None
+) -> None:
     """Activation checkpointing, in place: a wrapper module would change the parameters' names."""
     places = list(buffer_places(block).values())
-    contexts = functools.partial(_recomputing_contexts, places) if places else noop_context_fn
-    block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, context_fn=contexts)
+    block.forward = functools.partial(_checkpoint, block.forward, places, selective, offloader)
 
 
 def apply_compile(block: Any) -> None:
@@ -62,19 +84,53 @@ def is_compiled(block: nn.Module) -> bool:
 class _Recomputing:
     """A pass that is recomputed must not add to BatchNorm's statistics again. Each backward pass enters it anew."""
 
-    def __init__(self, places: list[Place]) -> None:
+    def __init__(self, places: list[Place], reuse: Reuse | None) -> None:
         self.places = places
+        self.reuse = reuse
         self.stack = ExitStack()
 
     def __enter__(self) -> None:
-        self.stack.enter_context(keeping_buffers(self.places))
+        if self.places:
+            self.stack.enter_context(keeping_buffers(self.places))
+        if self.reuse:
+            self.stack.enter_context(self.reuse)
 
     def __exit__(self, *_: object) -> None:
         self.stack.close()
 
 
-def _recomputing_contexts(places: list[Place]) -> tuple[nullcontext[None], _Recomputing]:
-    return nullcontext(), _Recomputing(places)
+def _checkpoint(
+    forward: Callable[..., object],
+    places: list[Place],
+    selective: bool,
+    offloader: Offloader | None,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    if not args and "hidden_states" in kwargs:  # torch saves, and finds the device's generator by, positional ones.
+        forward, args = functools.partial(_call_by_name, forward), (kwargs.pop("hidden_states"),)
+    hidden = args[0] if args and isinstance(args[0], Tensor) else None
+    activations = OffloadedActivations(offloader) if offloader and hidden is not None else Activations()
+    keep = Keep(activations) if selective else None
+    contexts = keep or nullcontext(), _Recomputing(places, keep and Reuse(keep))
+    context_fn = (lambda: contexts) if places or selective else noop_context_fn
+    run = functools.partial(checkpoint, forward, *args, use_reentrant=False, context_fn=context_fn, **kwargs)
+    if hidden is None or not isinstance(activations, OffloadedActivations):
+        output = run()
+        activations.drop_changed()
+        return output
+    with activations.holding(hidden):
+        output = run()
+    if any(isinstance(each, Tensor) and each.requires_grad for each in tree_leaves(output)):
+        activations.send(hidden.device)
+    return output
+
+
+def _call_by_name(forward: Callable[..., object], hidden: Tensor, /, **kwargs: object) -> object:
+    return forward(hidden_states=hidden, **kwargs)
 
 
 def _call(forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
