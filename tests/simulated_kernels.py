@@ -96,6 +96,16 @@ def in_fp32(op):
     return multiply
 
 
+def scaled_mm(left, right, left_scale, right_scale, bias=None, result_scale=None, out_dtype=None, use_fast_accum=False):
+    """One scale for each factor, or one for each row of the left and each column of the right."""
+    assert left.dtype == right.dtype == torch.float8_e4m3fn and out_dtype == torch.bfloat16 and bias is None
+    assert left.is_contiguous() and right.T.is_contiguous(), "only row-major by column-major"
+    assert not any(size % 16 for size in (*left.shape, *right.shape)), "only multiples of 16"
+    assert (left_scale.shape, right_scale.shape) in (((), ()), ((len(left), 1), (1, right.shape[1])))
+    assert all(scale.dtype == torch.float32 and scale.is_contiguous() for scale in (left_scale, right_scale))
+    return (left.float() @ right.float() * left_scale * right_scale).to(out_dtype)
+
+
 KERNELS = {
     **{op: in_fp32(op) for op in (aten.mm.default, aten.addmm.default, aten.bmm.default)},
     aten._flash_attention_forward.default: flash_forward,
@@ -103,6 +113,7 @@ KERNELS = {
     aten._fused_rms_norm.default: rms_norm,
     aten._fused_rms_norm_backward.default: rms_norm_backward,
     aten.addmm.dtype_out: wide_addmm,
+    aten._scaled_mm.default: scaled_mm,
     aten.histc.default: histc,
     aten.remainder.Tensor: torch.remainder,  # The operator itself takes no Python number.
 }

@@ -18,6 +18,7 @@ from trainer.export.write import export_dtype, tensors_to_store
 from trainer.forward import CausalForward
 from trainer.forward.experts import expert_layers
 from trainer.model.dropout import switch_off_attention_dropout
+from trainer.model.quantize import count_parameters
 from trainer.optim.gradients import Gradients
 from trainer.plan.devices import Device
 from trainer.plan.global_batch import with_whole_batch
@@ -109,7 +110,7 @@ def _dry_run(args: Recipe, ranks: int, device: Device) -> Estimate:
     if step.memory.guessed & {"representing", "forward", "backward"}:
         assumed.append("The step branches on values, which a plan lacks: each number is taken as 1, each mask as true.")
     return Estimate(
-        parameters=sum(parameter.numel() for parameter in parameters),
+        parameters=count_parameters(trainer.model),
         trained_parameters=sum(parameter.numel() for parameter in trained),
         world_size=ranks,
         layout=trainer.layout.degrees,
