@@ -16,6 +16,7 @@ logger = logging.getLogger("surefoot")
 Constant = float | bool | None
 Results = tuple[Tensor, ...]
 Function = Callable[..., Results]
+ProbeInputs = Callable[[tuple[Tensor, ...]], list[Tensor]]
 
 PROBE_ROWS = 384
 """The compiler picks a reduction's order by the first size that it sees. That is this one, and not the first batch's,
@@ -28,11 +29,13 @@ class Kernel:
     """Wraps a function without gradients. It takes tensors with one row for each token, and treats the rows apart.
 
     Keyword arguments are compiled in as constants. With `sliced`, the eager form works through a few rows at a time.
+    `probe_inputs` makes tensors like the given ones to try it on, for a function that cannot take just any values.
     """
 
-    def __init__(self, function: Function, sliced: bool = False) -> None:
+    def __init__(self, function: Function, sliced: bool = False, probe_inputs: ProbeInputs | None = None) -> None:
         self.function = function
         self.sliced = sliced
+        self.probe_inputs = probe_inputs or _probe_inputs
         self.compiled: dict[Hashable, Function | None] = {}
         """For each kind of input that has been met. None where the eager form runs."""
 
@@ -62,7 +65,7 @@ class Kernel:
         if not _can_compile:
             return None
         name = self.function.__name__.lstrip("_")
-        inputs, copies = _probe_inputs(tensors), _probe_inputs(tensors)
+        inputs, copies = self.probe_inputs(tensors), self.probe_inputs(tensors)
         try:
             compiled = device.compile_kernel(self.function)
             actual = compiled(*inputs, **constants)

@@ -40,9 +40,19 @@ def suits_openblas(left: Tensor, right: Tensor) -> bool:
 
 
 def openblas_matmul(left: Tensor, right: Tensor) -> Tensor:
+    if torch._C._len_torch_dispatch_stack():  # Selective checkpointing sees only operators.
+        return torch.ops.surefoot.openblas_matmul(left.detach(), right.detach())
+    return _multiply(left, right)
+
+
+def _multiply(left: Tensor, right: Tensor) -> Tensor:
     product = left.new_empty(*left.shape[:-1], right.shape[1])
     # Not `.numpy()`, after which a tensor's memory cannot be resized. FSDP frees a gathered weight that way.
     rows = np.from_dlpack(left.detach().reshape(-1, left.shape[-1]))
     with np.errstate(all="ignore"):  # The step itself reports what is not finite.
         np.matmul(rows, np.from_dlpack(right.detach()), out=product.view(-1, right.shape[1]).numpy())
     return product
+
+
+torch.library.define("surefoot::openblas_matmul", "(Tensor left, Tensor right) -> Tensor")
+torch.library.impl("surefoot::openblas_matmul", "cpu", _multiply)
