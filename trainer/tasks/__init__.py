@@ -14,6 +14,7 @@ BUILT_IN = {
     "distillation": "trainer.tasks.distillation:DistillationTrainer",
     "vision_language": "trainer.tasks.vision_language:VisionLanguageTrainer",
     "dpo": "trainer.tasks.dpo:DpoTrainer",
+    "reward_model": "trainer.tasks.reward_model:RewardModelTrainer",
     "seq2seq": "trainer.tasks.seq2seq:Seq2SeqTrainer",
     "masked_lm": "trainer.tasks.masked_lm:MaskedLmTrainer",
     "image_classification": "trainer.tasks.image_classification:ImageClassificationTrainer",

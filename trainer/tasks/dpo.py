@@ -3,17 +3,14 @@
 from dataclasses import dataclass
 from typing import cast
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from trainer import BaseTrainer, Batch, Example, Loss, ModelConfig, Row, RowError, Step, setting
-from trainer.data import EQUAL_PAIR, read_pair
+from trainer import BaseTrainer, Batch, Example, Loss, ModelConfig, Row, Step, setting
 from trainer.forward import CausalForward, collate_tokens
-
-SIDES, FIELDS = ("chosen", "rejected"), ("input_ids", "labels")
+from trainer.tasks.pairs import FIELDS, SIDES, encode_pair
 
 
 class DpoTrainer(BaseTrainer):
@@ -38,22 +35,7 @@ class DpoTrainer(BaseTrainer):
         return type(self).compute_loss is DpoTrainer.compute_loss
 
     def encode(self, row: Row) -> Example | list[Example]:
-        fields: dict[str, np.ndarray] = {}
-        answers: list[Example] = []
-        for side, columns in zip(SIDES, read_pair(row), strict=True):
-            encoded = super().encode(columns)
-            answer, *more = [encoded] if isinstance(encoded, Example) else encoded
-            if more:
-                raise RowError("an answer of several turns is scored as a whole. Set data.split_turns: false")
-            if not answer.count_targets():
-                return [answer]  # which is left out, and counted with the reason
-            fields |= {f"{side}_{name}": answer[name] for name in FIELDS}
-            answers.append(answer)
-        chosen, rejected = answers
-        if all(np.array_equal(chosen[name], rejected[name]) for name in FIELDS):  # it would have no gradient
-            return [Example({name: chosen[name][:0] for name in FIELDS}, 0, notes=frozenset({EQUAL_PAIR}))]
-        truncated = chosen.truncated or rejected.truncated
-        return Example(fields, chosen.length + rejected.length, truncated, notes=chosen.notes | rejected.notes)
+        return encode_pair(row, super().encode)
 
     def collate(self, examples: list[Example]) -> Batch:
         answers = [{name: each[f"{side}_{name}"] for name in FIELDS} for side in SIDES for each in examples]
