@@ -157,7 +157,7 @@ def test_settings_that_differ_from_the_adapters_are_refused_and_a_merge_is_the_w
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("settings", [{"use_dora": True}, {"target_modules": ["embed_tokens", "q_proj"]}])
+@pytest.mark.parametrize("settings", [{"init_lora_weights": "pissa"}, {"target_modules": ["embed_tokens", "q_proj"]}])
 def test_an_adapter_that_is_not_plain_lora_is_refused_and_pefts_merge_is_the_way(make, base, tmp_path, settings):
     theirs = save_adapter(tmp_path / "adapter", base, **settings)
     with pytest.raises(UserError, match="merge_and_unload"):

@@ -21,9 +21,7 @@ def plan_ep(model: nn.Module, size: int) -> list[Any]:
             if (count := found[-1].num_experts) % size:
                 raise UnsupportedLayout(f"{name} has {count} experts, which {size} ranks cannot share evenly")
         elif size > 1 and (name in modules or style != "grouped_gemm"):
-            raise UnsupportedLayout(
-                f"{name}, with the style {style!r}, is not a plain stack of experts without adapters"
-            )
+            raise UnsupportedLayout(f"{name}, with the style {style!r}, is not a plain stack of experts")
     if size > 1 and not found:
         raise UnsupportedLayout(
             f"{type(model).__name__} has no experts for which transformers has an expert-parallel plan"
@@ -44,7 +42,9 @@ def _is_stack(path: str, module: Any, plan: dict[str, str]) -> bool:
         hasattr(module, "_apply_gate")
         and not list(module.buffers())
         and all(
-            plan.get(f"{path}.{name}") == "grouped_gemm" and len(weight) == module.num_experts and "." not in name
+            (plan.get(f"{path}.{name}") == "grouped_gemm" or name.startswith("lora_"))
+            and len(weight) == module.num_experts
+            and "." not in name
             for name, weight in module.named_parameters()
         )
     )

@@ -201,9 +201,15 @@ def _plain_layers(name: str, module: Any, style: str) -> list[nn.Module]:
         side = (ColwiseParallel if style.startswith("colwise") else RowwiseParallel).adapter
         layers = [base, *getattr(module, side, {}).values()]
         known = all(type(layer).forward is nn.Linear.forward for layer in layers)
-    if not known or (base is not module and (not hasattr(module, "lora_A") or module.lora_variant)):
+    if not known or (base is not module and not _is_known_adapter(module)):
         raise UnsupportedLayout(f"{name} is a {type(module).__name__}, to which its style {style!r} cannot be applied")
     return layers
+
+
+def _is_known_adapter(module: nn.Module) -> bool:
+    """Of peft's variants of LoRA, only one that says so takes divided layers into account."""
+    variants = getattr(module, "lora_variant", {}).values()
+    return hasattr(module, "lora_A") and all(getattr(each, "knows_tensor_parallelism", False) for each in variants)
 
 
 def _check_width(name: str, layer: Any, parent: nn.Module, size: int) -> None:
