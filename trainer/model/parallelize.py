@@ -1,4 +1,4 @@
-"""The one order in which a model is made ready: NF4, dtypes, fp8, CP, TP, EP, compile, checkpointing, FSDP, load."""
+"""The one order in which a model is made ready: NF4, dtypes, fp8, CP, TP, EP, compile, tiles, checkpointing, FSDP."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,12 +12,13 @@ from trainer.device import gpu_memory
 from trainer.errors import UserError
 from trainer.forward import CausalForward
 from trainer.forward.fused import unfuse
+from trainer.forward.tiles import apply_tiles, prove_tiles
 from trainer.model.checksums import warn_of_changed_weights
 from trainer.model.float8 import apply_float8
 from trainer.model.part import named_tensors
 from trainer.model.precision import Precision
 from trainer.model.weights import InitialWeights
-from trainer.parallel.blocks import apply_activation_checkpointing, apply_compile
+from trainer.parallel.blocks import apply_compile, checkpoint_blocks
 from trainer.parallel.dims import ParallelDims
 from trainer.parallel.distributed import DistContext
 from trainer.parallel.dtensor import to_local
@@ -32,6 +33,7 @@ def parallelize(
 ) -> list[GradSync]:
     """Make `weights.model` ready to run, in place. Its fast path has been probed and fused by now."""
     model = weights.model
+    tiled = prove_tiles(model, args, dims.world)  # while its layers still have the classes of its config
     weights.quantize(blocks, args, precision.dtype, is_plan=bool(dims.world.dry_run))
     weights.set_storage_types(precision)
     apply_float8(model, blocks, args, dims.world)
@@ -41,12 +43,9 @@ def parallelize(
     if args.train.compile:  # Inside activation checkpointing: around it, a graph break would leave a whole block eager.
         for module in blocks or [model]:
             apply_compile(module)
+    apply_tiles(blocks, tiled)
     if args.train.activation_checkpointing:
-        if not blocks:
-            problem = "needs the model's repeated blocks, and none are known. Return them from `find_blocks`."
-            raise args.error("train.activation_checkpointing", problem)
-        for block in blocks:
-            apply_activation_checkpointing(block)
+        checkpoint_blocks(blocks, args, dims.world)
     grad_syncs: list[GradSync] = []
     if dims.mesh is not None:
         apply_fsdp(model, blocks, experts, dims, precision.dtype)
