@@ -32,9 +32,10 @@ def load_export(model: ParallelModel, folder: Path, adapt: StateDictAdapter) -> 
         views = blanks if adapter else adapt(dict(blanks))
         versions = {name: blank._version for name, blank in blanks.items()}
         for key, view in views.items():
-            if key not in unused or (value := stored[key]).shape != view.shape:
-                raise UserError(f"{folder} is of another model: it has no {key} of the shape {tuple(view.shape)}.")
-            view.copy_(value)
+            shape = (adapter.as_stored(key, view) if adapter else view).shape
+            if key not in unused or (value := stored[key]).shape != shape:
+                raise UserError(f"{folder} is of another model: it has no {key} of the shape {tuple(shape)}.")
+            view.copy_(adapter.as_held(key, value, view) if adapter else value)
             unused.remove(key)
         for name, blank in blanks.items():
             if blank._version > versions[name] and not blank.isnan().any():

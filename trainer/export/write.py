@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from trainer.checkpoint.provenance import Provenance
 from trainer.export.shards import ShardWriter
 from trainer.export.target import ExportTarget
+from trainer.model.adapter import LoraLayer
 from trainer.model.lora import Lora
 from trainer.model.parallel_model import ParallelModel
 from trainer.model.quantize import dense_name, packed_weights
@@ -59,14 +60,16 @@ def _write_weights(model: ParallelModel, writer: ShardWriter, adapt: StateDictAd
     packings = {id(packed): packing for packed, packing in packed_weights(module)}
     chosen, dtype = _chosen_dtype(model), export_dtype(model)
 
-    def write(gathered: dict[str, tuple[Tensor, Tensor | None]]) -> None:
+    def write(gathered: dict[str, tuple[Tensor, LoraLayer | None]]) -> None:
         block = {}
-        for name, (value, lora_update) in gathered.items():
+        for name, (value, lora_layer) in gathered.items():
             value = originals.unrounded(tensors[name], value)
             if packing := packings.get(id(tensors[name])):  # These values, not the source's, are what was adapted.
                 value = packing.unpack(value, torch.float32)
-            if lora_update is not None:
-                value = value.float() + lora_update
+            if lora_layer is not None:
+                value = lora_layer.merged(value)
+            if lora and is_adapter:
+                value = lora.as_stored(name, value)
             kept = None if chosen else layout.dtypes.get(name)
             is_weight = isinstance(tensors[name], nn.Parameter) and value.is_floating_point()
             block[name] = value.to(_weight_dtype(module, name, kept, dtype) if is_weight else kept or value.dtype)
@@ -82,7 +85,7 @@ def _write_weights(model: ParallelModel, writer: ShardWriter, adapt: StateDictAd
 
     blocks = _group(tensors, layout)
     for names in sorted(blocks, key=lambda names: max(originals.place(tensors[name]) for name in names)):
-        gathered = {name: (full_tensor(tensors[name]), lora.update_of(name) if lora else None) for name in names}
+        gathered = {name: (full_tensor(tensors[name]), lora.gather(name) if lora else None) for name in names}
         world.run_on_rank0(functools.partial(write, gathered))
     world.run_on_rank0(finish)
 

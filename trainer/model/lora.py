@@ -239,13 +239,6 @@ class Lora:
         magnitude = None if live.magnitude is None else full_tensor(live.magnitude)
         return replace_fields(live, down=full_tensor(live.down), up=full_tensor(live.up), magnitude=magnitude)
 
-    def update_of(self, name: str) -> Tensor | None:
-        layer = self.gather(name)
-        if layer is None:
-            return None
-        update = layer.up.float() @ layer.down.float() * layer.scale
-        return update.mT if layer.transposed else update
-
     def _live(self, name: str) -> LoraLayer:
         """With the model's own parameters, which may be shards."""
         path, _, own = name.rpartition(".")

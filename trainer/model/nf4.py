@@ -5,8 +5,11 @@ and then an fp32 scale for each block. A stack of experts has such a run for eac
 """
 
 import functools
+import logging
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +28,8 @@ LARGEST_CALL = 2**31 - 1
 @functools.cache
 def levels() -> list[float]:
     """The 16 values that a code stands for. The first call also registers bitsandbytes' operators."""
-    bitsandbytes = require_extra("bitsandbytes", "bitsandbytes", "model.quantize")
+    with _without_hub_kernels():
+        bitsandbytes = require_extra("bitsandbytes", "bitsandbytes", "model.quantize")
     return bitsandbytes.functional.get_4bit_type("nf4", device="cpu").tolist()
 
 
@@ -70,6 +74,22 @@ def unpack(packed: Tensor, matrix: Sequence[int], dtype: torch.dtype) -> Tensor:
 def join(codes: Tensor, scales: Tensor) -> Tensor:
     """The run of a matrix that bitsandbytes has quantized."""
     return torch.cat([F.pad(codes, (0, len(scales) * CODE_BYTES - len(codes))), scales.view(torch.uint8)])
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """On some CPUs, importing bitsandbytes fetches and runs code from the hub, for a product that is not used here."""
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    kernels, was_disabled = sys.modules.get("kernels"), logger.disabled
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+        del sys.modules["kernels"]
+        if kernels is not None:
+            sys.modules["kernels"] = kernels
 
 
 def _count_blocks(shape: Sequence[int]) -> int:

@@ -113,6 +113,8 @@ class ParallelModel:
             self._autocast.attach(module, self.precision)
         if self.lora:
             self.lora.check_pretrained(self.weights.random)
+            if not self.dims.world.dry_run:
+                self.lora.start_magnitudes()
 
     @property
     def model(self) -> nn.Module:

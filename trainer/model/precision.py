@@ -66,9 +66,13 @@ def plan_precision(model: nn.Module, dtype: torch.dtype) -> Precision:
 
 
 def language_model_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """All but BatchNorm's, whose kernels refuse bf16 weights beside fp32 statistics."""
+    """All but BatchNorm's, whose kernels refuse bf16 weights beside fp32 statistics, and DoRA's magnitudes.
+
+    Those are divided by nearly equal norms, so that rounding them would undo what they learn.
+    """
     norms = (module for module in model.modules() if isinstance(module, nn.modules.batchnorm._NormBase))
     wide = {weight for module in norms for weight in module.parameters()}
+    wide |= {weight for name, weight in model.named_parameters() if ".lora_magnitude_vector." in name}
     return {name: each for name, each in model.named_parameters() if each.is_floating_point() and each not in wide}
 
 

@@ -19,6 +19,7 @@ from trainer.model.precision import Precision
 from trainer.model.quantize import frozen_matrices, quantize
 from trainer.model.source_layout import SourceLayout
 from trainer.model.unrounded import UnroundedValues
+from trainer.parallel.blocks import transformer_blocks
 from trainer.parallel.dtensor import assign, own_part, to_local
 
 logger = logging.getLogger("surefoot")
@@ -103,7 +104,7 @@ class InitialWeights:
                 advice = "To keep it in 4 bits, set model.quantize: nf4. For full quality, name the unquantized model."
                 logger.warning(f"{part.name} is stored in 4 bits, and is loaded as dense weights. {advice}")
             return
-        slots = frozen_matrices(self.model, blocks)
+        slots = frozen_matrices(self.model, blocks or transformer_blocks(self.model))  # LayerDrop leaves no blocks.
         if not self.trained:
             wanted = {slot for part in parts for slot in part.slots.values()}
             slots = [slot for slot in slots if slot in wanted]
