@@ -32,36 +32,52 @@ def _gradients(function, inputs, upstream):
         return torch.autograd.grad(function(*leaves), leaves, upstream)
 
 
-def _varlen(query, key, value, offsets, longest, dropout, causal, seed, scale, left, right):
+def _examples(query, key, value, offsets, longest, dropout, causal, seed, options):
+    """Each example's tokens, its masked scores [heads, queries, keys], its dropout's factors and its states in fp32."""
     assert query.dtype in HALF and query.dtype == key.dtype == value.dtype, "FlashAttention takes fp16 and bf16 only"
     assert offsets.dtype == torch.int32 and offsets.is_contiguous() and offsets[-1] == len(query)
     assert all(each.stride(-1) == 1 and each.ndim == 3 for each in (query, key, value))
     assert query.shape[-1] == value.shape[-1] and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
     assert offsets.diff().max() <= longest
-    left, right = (-1 if side is None else side for side in (left, 0 if causal else right))
-    outputs = []
+    sides = options.get("window_size_left"), 0 if causal else options.get("window_size_right")
+    left, right = (len(query) if side is None or side < 0 else side for side in sides)
+    states = [each.float().repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (query, key, value)]
     for start, end in itertools.pairwise(offsets.tolist()):
-        seen = torch.ones(end - start, end - start, dtype=torch.bool)
-        seen = seen.tril(len(seen) if right < 0 else right).triu(-(len(seen) if left < 0 else left))
-        states = (each[start:end].transpose(0, 1) for each in (query, key, value))
-        outputs.append(_attend(*states, seen, scale, dropout, seed + start).transpose(0, 1))
-    return torch.cat(outputs)
+        q, k, v = (each[start:end].transpose(0, 1) for each in states)
+        seen = torch.ones(end - start, end - start, dtype=torch.bool).tril(right).triu(-left)
+        scores = (q @ k.mT * _scale(query, options)).masked_fill(~seen, -torch.inf)
+        kept = torch.rand(scores.shape, generator=torch.Generator().manual_seed(int(seed + start))) >= dropout
+        yield slice(start, end), scores, kept / (1 - dropout), q, k, v
 
 
-def _window(options):
-    return options.get("scale"), options.get("window_size_left"), options.get("window_size_right")
+def _scale(query, options):
+    return options.get("scale") or query.shape[-1] ** -0.5
 
 
 def flash_forward(query, key, value, offsets, _offsets, longest, _longest, dropout, causal, _debug, **options):
     seed = _draw_seed(dropout)
-    output = _varlen(query, key, value, offsets, longest, dropout, causal, seed, *_window(options))
-    return output, torch.zeros(query.shape[1], len(query)), seed, torch.zeros(()), torch.zeros(0)
+    output, log_sums = query.new_empty(query.shape), torch.empty(query.shape[1], len(query))
+    for tokens, scores, kept, _, _, v in _examples(query, key, value, offsets, longest, dropout, causal, seed, options):
+        output[tokens] = (scores.softmax(-1) * kept @ v).transpose(0, 1)
+        log_sums[:, tokens] = scores.logsumexp(-1)
+    return output, log_sums, seed, torch.zeros(()), torch.zeros(0)
 
 
-def flash_backward(upstream, query, key, value, _out, _lse, offsets, _k, longest, _max, *rest, **options):
+def flash_backward(upstream, query, key, value, output, log_sums, offsets, _k, longest, _max, *rest, **options):
+    """As the kernel does it: the weights come from `log_sums`, and the softmax's own term from `output`."""
     dropout, causal, seed, _unused = rest
-    settings = offsets, longest, dropout, causal, seed, *_window(options)
-    return _gradients(lambda *states: _varlen(*states, *settings), (query, key, value), upstream)
+    assert log_sums.shape == (query.shape[1], len(query)) and log_sums.dtype == torch.float32
+    assert log_sums.is_contiguous() and output.dtype == upstream.dtype == query.dtype
+    gradients, scale = torch.empty(3, *query.shape), _scale(query, options)
+    for tokens, scores, kept, q, k, v in _examples(query, key, value, offsets, longest, dropout, causal, seed, options):
+        d_output, result = (each[tokens].float().transpose(0, 1) for each in (upstream, output))
+        weights = (scores - log_sums[:, tokens, None]).exp()
+        d_scores = weights * (d_output @ v.mT * kept - (d_output * result).sum(-1, keepdim=True)) * scale
+        gradients[:, tokens] = torch.stack([d_scores @ k, d_scores.mT @ q, (weights * kept).mT @ d_output]).transpose(
+            1, 2
+        )
+    pairs = zip(gradients, (query, key, value), strict=True)
+    return tuple(each.unflatten(1, (states.shape[1], -1)).sum(2).to(states.dtype) for each, states in pairs)
 
 
 def rms_norm(inputs, shape, weight, epsilon):
@@ -116,6 +132,11 @@ KERNELS = {
     aten._scaled_mm.default: scaled_mm,
     aten.histc.default: histc,
     aten.remainder.Tensor: torch.remainder,  # The operator itself takes no Python number.
+    **{
+        getattr(getattr(aten, name + suffix), overload): getattr(owner, name + suffix)  # Nor do these.
+        for name in ("bitwise_and", "bitwise_left_shift", "bitwise_right_shift")
+        for owner, suffix, overload in ((torch, "", "Tensor"), (torch, "", "Tensor_out"), (torch.Tensor, "_", "Tensor"))
+    },
 }
 
 
