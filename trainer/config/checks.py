@@ -14,6 +14,7 @@ def check_recipe(recipe: Recipe) -> None:
     _check_required(recipe)
     check_limits(recipe)
     _check_training(recipe)
+    _check_activations(recipe)
     _check_evaluation(recipe)
     for name, entry in recipe.callbacks.items():
         if not isinstance(entry, dict) or not isinstance(entry.get("_target_"), str):
@@ -58,6 +59,16 @@ def _check_training(recipe: Recipe) -> None:
         if optimizer in _OPTIMIZER_OF.values() and optimizer != owner and getattr(recipe.optimizer, name) is not None:
             problem = f"is for {owner}, but optimizer.name is {optimizer}. Remove it, or set it to null."
             raise recipe.error(f"optimizer.{name}", problem)
+
+
+def _check_activations(recipe: Recipe) -> None:
+    train = recipe.train
+    if "activations" in train.offload and not train.activation_checkpointing:
+        problem = "has activations, which moves what checkpointed blocks keep. Set train.activation_checkpointing=true."
+        raise recipe.error("train.offload", problem)
+    if train.activation_checkpointing == "selective" and train.compile:
+        problem = "is selective, but train.compile's code reuses the memory of the results that it would keep."
+        raise recipe.error("train.activation_checkpointing", f"{problem} Set it to true, or train.compile to false.")
 
 
 def _check_evaluation(recipe: Recipe) -> None:
