@@ -35,8 +35,17 @@ class _Console(logging.Handler):
             self.handleError(record)
 
 
+def _is_not_torchaos_noise(record: logging.LogRecord) -> bool:
+    """transformers imports torchao wherever it is installed, and that complains of kernels that nothing here uses."""
+    return not re.search(
+        r"^Failed to load |^Skipping import of cpp|is an Enum subclass and is now", record.getMessage()
+    )
+
+
 def set_up_logging() -> None:
     """Safe to call again. Records still reach the root logger, for programs that collect them there."""
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(_is_not_torchaos_noise)
     logger = logging.getLogger("surefoot")
     if not any(isinstance(handler, _Console) for handler in logger.handlers):
         logger.addHandler(_Console())

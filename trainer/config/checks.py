@@ -54,9 +54,13 @@ def _check_training(recipe: Recipe) -> None:
     for number, group in enumerate(recipe.optimizer.groups):
         if not group.params:
             raise recipe.error(f"optimizer.groups.{number}", "names no weights. Give it params, such as [lm_head].")
+    if recipe.train.precision == "fp8" and recipe.model.quantize:
+        problem = "is fp8, but model.quantize has the same layers multiply in bf16, from 4-bit weights."
+        raise recipe.error("train.precision", f"{problem} Set train.precision=bf16, or leave out model.quantize.")
     optimizer = recipe.optimizer.name.lower()
+    kind = optimizer.removesuffix("_8bit")
     for name, owner in _OPTIMIZER_OF.items():
-        if optimizer in _OPTIMIZER_OF.values() and optimizer != owner and getattr(recipe.optimizer, name) is not None:
+        if kind in _OPTIMIZER_OF.values() and kind != owner and getattr(recipe.optimizer, name) is not None:
             problem = f"is for {owner}, but optimizer.name is {optimizer}. Remove it, or set it to null."
             raise recipe.error(f"optimizer.{name}", problem)
 

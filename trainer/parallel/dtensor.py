@@ -6,6 +6,7 @@ import math
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 # Gathering a weight along two dimensions of the mesh takes two collectives. Nothing is wrong with that.
@@ -23,6 +24,14 @@ def to_local(tensor: Tensor) -> Tensor:
 def full_tensor(tensor: Tensor) -> Tensor:
     """All of it. Every rank must call this."""
     return tensor.full_tensor().detach() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def sharded_like(like: Tensor, part: Tensor) -> Tensor:
+    """With `part` as this rank's. Not `DTensor.from_local`, which would move it from the host to the mesh's device."""
+    if not isinstance(like, DTensor):
+        return part
+    meta = TensorMeta(like.shape, like.stride(), part.dtype)
+    return DTensor(part, DTensorSpec(like.device_mesh, like.placements, meta), requires_grad=False)
 
 
 def count_shards(tensor: Tensor) -> int:
