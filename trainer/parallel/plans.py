@@ -16,7 +16,7 @@ def read_plan(model: nn.Module, kind: str) -> dict[str, str]:
     styles: dict[str, str] = {}
     for prefix, part in _outermost(model, ""):
         for pattern, style in (getattr(part, kind) or {}).items():
-            matches = re.compile(re.escape(pattern).replace(r"\*", "[^.]+")).fullmatch
+            matches = re.compile(re.escape(pattern).replace(r"\*", "[^.]+") + "(_nf4)?").fullmatch  # or in 4 bits
             names = (name for name, _ in (*part.named_modules(), *part.named_parameters()))
             styles |= {prefix + name: style for name in names if matches(name)}
     return styles

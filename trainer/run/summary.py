@@ -6,10 +6,11 @@ from collections.abc import Sized
 from torch import nn
 
 from trainer.config.schema import Recipe
+from trainer.model.quantize import count_parameters
 
 
 def describe_model(model: nn.Module) -> str:
-    total = sum(parameter.numel() for parameter in model.parameters())
+    total = count_parameters(model)
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     share = f" ({trainable / total:.2%})" if total else ""
     return f"Model: {type(model).__name__.removeprefix('FSDP')}, {total:,} parameters, {trainable:,} trainable{share}."
