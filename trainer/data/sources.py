@@ -30,12 +30,15 @@ NOT_DATA = re.compile(
     r"[._].*|~\$.*|(readme|licen[cs]e)(\.(md|txt))?|(state|dataset_infos?|dataset_dict)\.json", re.IGNORECASE
 )
 RUN_OUTPUT = re.compile(
-    r"((events|metrics|trackers|expert_load|steps\.surefoot)\.jsonl|config\.yaml|hang_report\.txt|report\.html|checkpoints"
-    r"|hf|best|telemetry|profiler|tensorboard|wandb|mlflow\.db|mlflow_artifacts)(\.(damaged|superseded|kept).*)?"
+    r"((events|metrics|trackers|expert_load|(steps|samples)\.surefoot)\.jsonl|config\.yaml|hang_report\.txt"
+    r"|report\.html|checkpoints|hf|best|telemetry|profiler|tensorboard|wandb|mlflow\.db|mlflow_artifacts)"
+    r"(\.(damaged|superseded|kept).*)?"
 )
 STEP_LOG = re.compile(r"steps\.jsonl(\.superseded.*)?")
 FIRST_STEP = re.compile(rb'\{"step": \d+, "loss": [^,]+, "grad_norm": [^,]+, "grad_digest": |\Z')
 """How a run's own `steps.jsonl` starts, unless it is empty. A run leaves that name to a file of the user's."""
+SAMPLE_LOG = re.compile(r"samples\.jsonl(\.superseded.*)?")
+FIRST_SAMPLE = re.compile(rb'\{"step": \d+, "logged_by": "surefoot", ')
 FIRST_EVENT = re.compile(rb'\{"time": "[^"]+", "event": "\w+", "step": \d+, .*"ranks": ')
 
 
@@ -172,8 +175,9 @@ def _without_run_output(names: list[str]) -> list[str]:
     """A run folder may hold data too, so where it is named or matched, only what the run writes is left out."""
 
     def is_output(path: Path) -> bool:
-        if STEP_LOG.fullmatch(path.name) and _starts_like(path, FIRST_STEP) and _is_run_folder(path.parent):
-            return True
+        for log, first_line in ((STEP_LOG, FIRST_STEP), (SAMPLE_LOG, FIRST_SAMPLE)):
+            if log.fullmatch(path.name) and _starts_like(path, first_line) and _is_run_folder(path.parent):
+                return True
         return any(RUN_OUTPUT.fullmatch(each.name) and _is_run_folder(each.parent) for each in (path, *path.parents))
 
     return [name for name in names if not is_output(Path(name))]
