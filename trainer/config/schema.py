@@ -24,7 +24,7 @@ class LoraConfig:
     r: int = setting(8, "The adapters' rank.", least=1)
     alpha: float | None = setting(None, "An adapter's output is scaled by `alpha / r`. Default: twice `r`.", above=0)
     dropout: float = setting(0.0, "Dropout on an adapter's input.", least=0, most=1)
-    target_modules: list[str] = setting([], "Patterns for the linear layers to adapt. Default: all in the blocks.")
+    target_modules: list[str] = setting([], "Patterns for linear layers or experts. Default: the blocks' linear ones.")
     train_modules: list[str] = setting([], "Patterns for modules to train whole. A classifier's head always is.")
     merge: bool = setting(False, "Export the model with the adapters merged in, instead of an adapter.")
     dora: bool = setting(False, "DoRA: also train the length of each adapted weight's rows.")

@@ -4,14 +4,13 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from operator import attrgetter
 
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from transformers.pytorch_utils import Conv1D
 
-from trainer.config.patterns import select
+from trainer.config.patterns import matches, select
 from trainer.config.schema import Recipe
 from trainer.model.lora_experts import expert_stacks
 
@@ -95,10 +94,6 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
         for name, module in model.named_modules()
         if isinstance(module, (nn.Linear, Conv1D)) and not isinstance(module, NonDynamicallyQuantizableLinear)
     }
-
-
-def matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
 
 
 def is_frozen(model: nn.Module, weight: str) -> bool:
