@@ -21,6 +21,7 @@ StateDict = dict[str, Any]
 Changes = Mapping[str, tuple[object, object]]
 """The old and new value of each key of the recipe that has changed since a checkpoint."""
 NO_CHANGES: Changes = MappingProxyType({})
+NO_SAMPLES: Samples = MappingProxyType({})
 
 
 class Callback:

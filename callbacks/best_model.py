@@ -184,11 +184,11 @@ class BestModel(ResultWriter):
         trainer, loaders = self.trainer, self.trainer.eval_dataloaders
         if loaders and self.metric in ("eval/loss", *(f"eval/{name}/loss" for name in loaders)):
             return
-        trainer.max_eval_steps = 1
+        trainer.max_eval_steps, samples = 1, dict(trainer.record.pending_samples)
         try:
             metrics = trainer.evaluate()
         finally:
-            trainer.max_eval_steps = None
+            trainer.max_eval_steps, trainer.record.pending_samples = None, samples  # A trial's are not for the record.
         may_add = any(trainer.hooks.users_override(hook) for hook in ("on_evaluate", "record_metrics"))
         if self.metric in metrics or not may_add:
             self._pick(metrics)

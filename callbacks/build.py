@@ -18,6 +18,7 @@ from callbacks.mlflow_tracker import MlflowTracker
 from callbacks.moe_monitor import MoeMonitor
 from callbacks.profiler import Profiler
 from callbacks.progress import ProgressBar
+from callbacks.samples_file import SamplesFile
 from callbacks.spike_guard import SpikeGuard
 from callbacks.step_recorder import StepRecorder
 from callbacks.telemetry import Telemetry
@@ -40,6 +41,7 @@ def built_in_callbacks(args: Recipe) -> list[Callback]:
         (Profiler, args.profiler.enabled),
         (SpikeGuard, args.spike_guard.enabled),
         (Evaluator, True),
+        (SamplesFile, True),  # a tracker that finds a record in the metrics file must find its samples
         (MetricsFile, True),
         (TensorBoardTracker, args.tensorboard.enabled),  # trackers catch up from the metrics file
         (Checkpointer, True),

@@ -19,6 +19,14 @@ FORMATS = {
     "examples_per_sec": ",.1f",
     "mfu": ".1%",
 }
+ROLLOUT_FORMATS = {
+    "completion_length": ",.1f",
+    "entropy": ".3f",
+    "kl": ".3g",
+    "truncated_ratio": ".0%",
+    "zero_std_ratio": ".0%",
+}
+"""For a run that trains on rewards. Its loss is near zero however it does, so these come before it."""
 LEFT_TO_THE_FILE = re.compile(
     r"step|epoch|tokens|examples|step_time|data_wait|tflops(_6n)?|mfu_6n|(memory|moe|telemetry)/.*"
 )
@@ -26,7 +34,11 @@ LEFT_TO_THE_FILE = re.compile(
 
 class ConsoleLogger(Callback):
     def on_log(self, state: TrainerState, *, metrics: Metrics, **kwargs: object) -> None:
-        names = [name for name in FORMATS if name in metrics]
-        names += [name for name in metrics if name not in FORMATS and not LEFT_TO_THE_FILE.fullmatch(name)]
-        figures = "  ".join(f"{name} {metrics[name]:{FORMATS.get(name, '.4f')}}" for name in names)
+        formats = FORMATS
+        if "reward" in metrics and "completion_length" in metrics:
+            parts = [name for name in metrics if name.startswith("reward/")]
+            formats = dict.fromkeys(["reward", *parts], ".4f") | ROLLOUT_FORMATS | FORMATS
+        names = [name for name in formats if name in metrics]
+        names += [name for name in metrics if name not in formats and not LEFT_TO_THE_FILE.fullmatch(name)]
+        figures = "  ".join(f"{name} {metrics[name]:{formats.get(name, '.4f')}}" for name in names)
         logging.getLogger("surefoot").info(f"step {state.global_step}/{state.max_steps}  {figures}")

@@ -8,22 +8,31 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal, Protocol
 
-from callbacks.base import Metrics
+from callbacks.base import NO_SAMPLES, Metrics, Samples
 
 logger = logging.getLogger("surefoot")
 
 FIRST_PAUSE, LONGEST_PAUSE = 5.0, 300.0
 """Seconds before a tracker that failed is tried again. The pause doubles while it keeps failing."""
 QUEUE_LENGTH = 1000
+QUEUE_SAMPLES = 10_000
 BATCH_RECORDS = 50
 Outcome = Literal["finished", "stopped", "failed"]
+
+
+class Entry(Metrics):
+    """A record's figures, with its samples."""
+
+    def __init__(self, figures: Metrics, samples: Samples = NO_SAMPLES) -> None:
+        super().__init__(figures)
+        self.samples = samples
 
 
 class Destination(Protocol):
     def open(self) -> int:
         """Go on with the tracker's run, or make one. Returns the last step that it has, or -1."""
 
-    def send(self, records: list[Metrics]) -> None: ...
+    def send(self, records: list[Entry]) -> None: ...
 
     def close(self, outcome: Outcome) -> None: ...
 
@@ -32,13 +41,17 @@ class Destination(Protocol):
 
 
 class Delivery:
-    """Sends in the caller's thread. What the queue has dropped, or a failure has lost, is read from `read_log`."""
+    """Sends in the caller's thread. What the queue has dropped, or a failure has lost, is read from `read_log`.
 
-    def __init__(self, name: str, destination: Destination, read_log: Callable[[], Iterable[Metrics]]) -> None:
+    That is given the last step that the tracker has, and may leave out the records up to it.
+    """
+
+    def __init__(self, name: str, destination: Destination, read_log: Callable[[int], Iterable[Entry]]) -> None:
         self.name, self.destination, self.read_log = name, destination, read_log
         self.held: int | None = None
         """The last step that the tracker has. None while it is not open."""
-        self.queue: list[Metrics] = []
+        self.queue: list[Entry] = []
+        self.queued_samples = 0
         self.queue_is_complete = False
         self.changed = threading.Condition()
         self.failure = ""
@@ -50,7 +63,11 @@ class Delivery:
     def start(self) -> None:
         self._attempt(None)
 
-    def put(self, record: Metrics) -> None:
+    def start_over(self) -> None:
+        """Ask the destination again what it has, and read the rest from the log, at the next try."""
+        self.held, self.queue_is_complete, self.retry_at = None, False, 0.0
+
+    def put(self, record: Entry) -> None:
         """`record` must be in the log already."""
         self._enqueue(record)
         if time.monotonic() >= self.retry_at:
@@ -68,10 +85,11 @@ class Delivery:
         except Exception as error:
             self._fail(error)
 
-    def _enqueue(self, record: Metrics) -> None:
+    def _enqueue(self, record: Entry) -> None:
         with self.changed:
-            if len(self.queue) < QUEUE_LENGTH:
+            if len(self.queue) < QUEUE_LENGTH and self.queued_samples < QUEUE_SAMPLES:
                 self.queue.append(record)
+                self.queued_samples += sum(map(len, record.samples.values()))
             else:
                 self.queue_is_complete = False
             self.changed.notify()
@@ -90,8 +108,8 @@ class Delivery:
         if self.held is None:
             self.held = self.destination.open()
         with self.changed:
-            queued, self.queue = self.queue, []
-            records = queued if self.queue_is_complete else self.read_log()
+            queued, self.queue, self.queued_samples = self.queue, [], 0
+            records = queued if self.queue_is_complete else self.read_log(self.held)
             self.queue_is_complete = True
         new = _rising(records, self.held)
         while not self.given_up and (batch := list(itertools.islice(new, BATCH_RECORDS))):
@@ -120,7 +138,7 @@ class ThreadedDelivery(Delivery):
         self.ended = threading.Event()
         threading.Thread(target=self._serve, name=self.name, daemon=True).start()
 
-    def put(self, record: Metrics) -> None:
+    def put(self, record: Entry) -> None:
         self._enqueue(record)
 
     def end(self, outcome: Outcome) -> None:
@@ -143,7 +161,7 @@ class ThreadedDelivery(Delivery):
         self.ended.set()
 
 
-def _rising(records: Iterable[Metrics], step: float) -> Iterator[Metrics]:
+def _rising(records: Iterable[Entry], step: float) -> Iterator[Entry]:
     """After a rollback, steps come a second time."""
     for record in records:
         if record["step"] > step:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from callbacks.base import Metrics
-from callbacks.delivery import Outcome
+from callbacks.delivery import Entry, Outcome
+from callbacks.mlflow_samples import SampleArtifacts
 from callbacks.tracker import RemoteTracker
 
 STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
@@ -27,6 +27,7 @@ class MlflowTracker(RemoteTracker):
     def prepare(self) -> None:
         self.unconfirmed: dict[int, int] = {}
         """The timestamps of steps that may have arrived. The server drops a repeat only if that is the same too."""
+        self.artifacts = SampleArtifacts(self.trainer.run_folder.samples)
         self.key = self.read_note(KEY_TAG) or ""
         if not self.key:
             self.key = secrets.token_hex(16)
@@ -59,9 +60,12 @@ class MlflowTracker(RemoteTracker):
         tags = [RunTag(_allowed(key), value) for key, value in (changed | config.tags).items()]
         self.client.log_batch(run.info.run_id, params=params, tags=tags, synchronous=True)
         # Asked last, since a server that has just come back may still be storing what an earlier process sent.
-        return int(self.client.get_run(run.info.run_id).data.metrics.get("step", -1))
+        data = self.client.get_run(run.info.run_id).data
+        held = int(data.metrics.get("step", -1))
+        self.artifacts.attach(self.client, run.info.run_id, data.tags, held)
+        return held
 
-    def send(self, records: list[Metrics]) -> None:
+    def send(self, records: list[Entry]) -> None:
         from mlflow.entities import Metric
 
         now, metrics = int(time.time() * 1000), []
@@ -73,9 +77,11 @@ class MlflowTracker(RemoteTracker):
             metrics += [Metric(_allowed(name), float(record[name]), timestamp, step) for name in names]
         self.client.log_batch(self.run_id, metrics, synchronous=True)
         self.unconfirmed = {later: timestamp for later, timestamp in self.unconfirmed.items() if later > step}
+        self.artifacts.put(records)
 
     def close(self, outcome: Outcome) -> None:
         self.client.set_terminated(self.run_id, STATUS[outcome])
+        self.artifacts.finish()
 
     def reset(self) -> None:
         """There is nothing to release, and the MLflow run is still running."""
@@ -99,6 +105,7 @@ def _limit_our_requests() -> None:
 
     MLflow offers only environment variables for this, which would also change the user's own calls.
     """
+    from mlflow.store.artifact import http_artifact_repo
     from mlflow.utils import rest_utils
 
     request = rest_utils.http_request
@@ -110,7 +117,7 @@ def _limit_our_requests() -> None:
             options["timeout"] = int(os.environ.get("MLFLOW_HTTP_REQUEST_TIMEOUT", REQUEST_SECONDS))
         return request(*args, **options)
 
-    rest_utils.http_request = limited
+    rest_utils.http_request = http_artifact_repo.http_request = limited
 
 
 def _sqlite_uri(path: Path) -> str:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import html
 import json
 import textwrap
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from callbacks.base import Metrics, StateDict
-from callbacks.delivery import Outcome
+from callbacks.base import StateDict
+from callbacks.delivery import Entry, Outcome
+from callbacks.sample_text import as_text, visible
 from callbacks.tracker import Tracker
 
 if TYPE_CHECKING:
@@ -35,11 +38,13 @@ class TensorBoardTracker(Tracker):
         self.written = held
         return held
 
-    def send(self, records: list[Metrics]) -> None:
+    def send(self, records: list[Entry]) -> None:
         for record in records:
             for name, value in record.items():
                 if name != "step":
                     self.writer.add_scalar(name, value, record["step"])
+            for name, rows in record.samples.items():
+                self.writer.add_text(f"samples/{visible(name)}", _preformatted(rows), record["step"])
         self.writer.flush()  # before any checkpoint of this step exists
         self.written = int(records[-1]["step"])
 
@@ -62,3 +67,13 @@ class TensorBoardTracker(Tracker):
 
     def load_state_dict(self, state: StateDict) -> None:
         self.written = state["written"]
+
+
+def _preformatted(rows: Sequence[Mapping[str, object]]) -> str:
+    """Indenting would not do: with its Markdown box unticked, TensorBoard reads the text as HTML."""
+    blocks = []
+    for row in rows:
+        text = html.escape("\n".join(f"{visible(key)}: {as_text(value)}" for key, value in row.items()))
+        text = text.replace("`", "&#96;").replace("~", "&#126;")  # Markdown finds fences before it finds HTML.
+        blocks.append(f"<pre>{text}</pre>")
+    return "\n\n".join(blocks)

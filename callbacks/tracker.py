@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from callbacks.base import Metrics
-from callbacks.delivery import Delivery, Outcome, ThreadedDelivery
-from callbacks.metrics_file import NAME as METRICS
+from callbacks.base import NO_SAMPLES, Metrics, Samples
+from callbacks.delivery import Delivery, Entry, Outcome, ThreadedDelivery
 from callbacks.results import ResultWriter
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ class Tracker(ResultWriter):
         """Go on with `self.run_id`, or else make a run and `remember` it. Returns the last step that it has, or -1."""
         raise NotImplementedError
 
-    def send(self, records: list[Metrics]) -> None:
+    def send(self, records: list[Entry]) -> None:
         raise NotImplementedError
 
     def close(self, outcome: Outcome) -> None:
@@ -83,9 +82,9 @@ class Tracker(ResultWriter):
         if self.training:  # the checkpoint may be older than the tracker run
             self._share_id(state)
 
-    def on_log(self, state: TrainerState, *, metrics: Metrics, **kwargs: object) -> None:
+    def on_log(self, state: TrainerState, *, metrics: Metrics, samples: Samples = NO_SAMPLES, **kwargs: object) -> None:
         if self.delivery:
-            self.delivery.put(metrics)
+            self.delivery.put(Entry(metrics, samples))
         self._share_id(state)
 
     def on_train_end(self, state: TrainerState, *, terminated: bool = False, **kwargs: object) -> None:
@@ -126,7 +125,7 @@ class Tracker(ResultWriter):
         else:
             cause = delivery.failure or "it did not answer in time"
             logger.warning(
-                f"{self.section} may lack records: {cause}. They are all in {METRICS}. "
+                f"{self.section} may lack records: {cause}. They are all in the run folder. "
                 "Start the run again when it works, and it gets the rest."
             )
 
@@ -134,10 +133,18 @@ class Tracker(ResultWriter):
         if run_id := self.trainer.world.all_gather_object(self.run_id)[0]:
             state.tracker_ids[self.section] = run_id
 
-    def _read_log(self) -> Iterator[Metrics]:
-        for line in self.trainer.run_folder.records():
-            numbers = {name: math.nan if value is None else value for name, value in line.items()}
-            yield {name: value for name, value in numbers.items() if isinstance(value, (int, float))}
+    def _read_log(self, after: int) -> Iterator[Entry]:
+        """The run may be adding to both files. The samples up to `last` are written, and later records are queued."""
+        folder = self.trainer.run_folder
+        last = max((line["step"] for line in folder.records()), default=-1)
+        later_samples = folder.samples.read(after, last)
+        step, samples = after, NO_SAMPLES
+        for line in (each for each in folder.records() if after < each["step"] <= last):
+            while step < line["step"]:
+                step, samples = next(later_samples, (last + 1, NO_SAMPLES))
+            values = {name: math.nan if value is None else value for name, value in line.items()}
+            numbers = {name: value for name, value in values.items() if isinstance(value, (int, float))}
+            yield Entry(numbers, samples if step == line["step"] else NO_SAMPLES)
 
 
 class RemoteTracker(Tracker):

@@ -1,16 +1,22 @@
 """Weights & Biases."""
 
+import logging
+import math
 import os
+import re
 import secrets
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from callbacks.base import Metrics
-from callbacks.delivery import Outcome
+from callbacks.base import Samples
+from callbacks.delivery import Entry, Outcome
+from callbacks.sample_text import as_text, columns_of, visible
 from callbacks.tracker import RemoteTracker
+
+logger = logging.getLogger("surefoot")
 
 BLOCK, HEADER = 32768, struct.Struct("<IHB")
 ENDS_A_RECORD = (1, 4)
@@ -20,6 +26,9 @@ FINISH_MARGIN = 5.0
 class WandbTracker(RemoteTracker):
     section = "wandb"
     start_seconds = 30.0  # users' callbacks call `wandb.log`, which needs the run
+    has_failed_with_tables = False
+    """Since the last table that W&B took."""
+    told_of_lost_tables = False
 
     def prepare(self) -> None:
         if self.run_id is None:
@@ -55,13 +64,49 @@ class WandbTracker(RemoteTracker):
         )
         return max(held_offline, self.run.step - 1)  # online, a resumed run's next step follows the server's last
 
-    def send(self, records: list[Metrics]) -> None:
+    def send(self, records: list[Entry]) -> None:
         for record in records:
             values = {name: value for name, value in record.items() if name != "step"}
-            self.run.log(values, step=int(record["step"]), commit=True)
+            step = int(record["step"])
+            if not (record.samples and self._log_with_tables(values, record.samples, step)):
+                self.run.log(values, step=step, commit=True)
+
+    def _log_with_tables(self, values: Mapping[str, float], samples: Samples, step: int) -> bool:
+        """A first failure may be an outage. If tables fail again once the run is open, the figures go without them."""
+        try:
+            tables = {_table_key(name): _table(rows) for name, rows in samples.items()}
+            self.run.log({**tables, **values}, step=step, commit=True)
+        except Exception as error:
+            if not self.has_failed_with_tables:
+                self.has_failed_with_tables = True
+                raise
+            if not self.told_of_lost_tables:
+                self.told_of_lost_tables = True
+                logger.warning(f"wandb does not take the samples of step {step}: {error!r}. The run folder has them.")
+            return False
+        self.has_failed_with_tables = False
+        return True
 
     def close(self, outcome: Outcome) -> None:
         self.run.finish(exit_code=int(outcome == "failed"))
+
+
+def _table_key(name: str) -> str:
+    """W&B makes file names of it."""
+    return "samples/" + re.sub(r"[^\w/.-]|(?<!\w)[./]|/$", lambda found: f"_{ord(found[0]):x}_", name)
+
+
+def _table(rows: Sequence[Mapping[str, object]]) -> object:
+    import wandb
+
+    def cell(value: object) -> object:
+        if isinstance(value, float) and not math.isfinite(value):
+            return None
+        return as_text(value) if isinstance(value, (str, list)) else value
+
+    columns = columns_of(rows)
+    data = [[cell(row.get(column)) for column in columns] for row in rows]
+    return wandb.Table(columns=[visible(column) for column in columns], data=data, allow_mixed_types=True)
 
 
 def _last_step(path: Path) -> int:

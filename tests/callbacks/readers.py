@@ -66,7 +66,7 @@ def in_wandb(run, key="loss"):
             whole, at = whole + data[at + 7 : at + 7 + length], at + 7 + length
             if kind in (1, 4) and at <= len(data):
                 items = Record.FromString(whole).history.item
-                row, whole = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}, b""
+                row, whole = {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}, b""
                 found += [(row["_step"], row[key])] if key in row else []
             at += -at % 32768 if -at % 32768 < 7 else 0
     return sorted(found)

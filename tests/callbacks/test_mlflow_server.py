@@ -13,6 +13,8 @@ import pytest
 
 from callbacks import delivery
 from tests.callbacks.readers import in_mlflow, mlflow_run, wait_until
+from tests.callbacks.test_samples import Sampler
+from tests.callbacks.test_tracker_samples import artifacts_in_mlflow
 from tests.ranks import free_port
 from tests.runs import At, assert_identical, exported, recipe, records, train
 from trainer.config import to_yaml
@@ -58,7 +60,9 @@ def server(mlflow_store, tmp_path_factory):
 
 
 def tracked(folder, data, server):
-    return recipe(folder, data, train__max_steps=8, mlflow__enabled=True, mlflow__tracking_uri=server.uri)
+    """In an experiment that the server makes, so that artifacts go through it too."""
+    mlflow = dict(mlflow__enabled=True, mlflow__tracking_uri=server.uri, mlflow__experiment="served")
+    return recipe(folder, data, train__max_steps=8, **mlflow)
 
 
 def run(folder, data, server, callbacks=()):
@@ -129,6 +133,7 @@ def test_a_server_that_is_back_during_the_run_gets_each_step_once(tmp_path, data
 
     monkeypatch.setattr(delivery, "FIRST_PAUSE", 0.5)
     callbacks = [At("on_step_begin", 3, freeze), At("on_step_begin", 6, thaw_once_a_request_is_lost)]
-    assert run(tmp_path / "back", data, server, callbacks)[1] == usual[2]
+    assert run(tmp_path / "back", data, server, [*callbacks, Sampler()])[1] == usual[2]
+    assert list(artifacts_in_mlflow(server.uri, "back")) == list(range(1, 9))
     assert_each_step_once(server, tmp_path / "back")
     assert "may lack records" not in caplog.text

@@ -50,6 +50,7 @@ class Wide(Callback):
 
 
 def train_until_killed(args):
+    os.environ.pop("WANDB_SERVICE", None)  # or it would use an earlier test's, which the kill does not reach
     train(args, [Wide(), At("on_step_begin", 6, kill_with_children)])
 
 

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 from trainer.cli.main import main
+from trainer.report import samples
 from trainer.report.page import render_page
 from trainer.report.runs import Run, Series
+from trainer.run.sample_log import SampleLog
 
 MARKUP = "<img src=x>\"'&amp;{{ 7 }}"
 
@@ -123,3 +125,61 @@ def test_a_browser_draws_a_curve_for_each_run_and_marks_its_events():
     assert float(second.split()[1]) == heights[2]
     assert {"mark save", "mark resume", "mark fault"} <= set(page.having("class"))
     assert not page.having("src")
+
+
+def log_samples(folder, steps, by_name):
+    for step in steps:
+        SampleLog(Path(folder), writes=True).append(step, by_name(step))
+
+
+def test_samples_are_shown_as_text_by_name_and_step():
+    text = "</script></div></table><!-- **a** [b](c) " + MARKUP
+    rows = [{"prompt": [{"role": "user", "content": text}], text: "a\0\x1b\r\u202e\u2066\ud800", "reward": 0.25}]
+    write_run("run", [{"step": 1, "loss": 1.0}])
+    log_samples("run", (0, 7), lambda step: {text: rows, "train": [{"completion": f"of {step}"}]})
+    with open("run/samples.jsonl", "a") as file:
+        file.write(
+            '{"step": 8, "name": "train", "completion": "mine"}\n{"step": 8, "logged_by": "surefoot", "name": "t'
+        )
+    page = report("run")
+    assert page.having("data-step") == ["7", "0", "7", "0"]
+    assert page.texts.count(text) == 3 and page.texts.count(f"user: {text}") == 2
+    assert {"a\\x00\\x1b\\r\\u202e\\u2066\\ud800", "0.25", "of 0", "of 7"} <= set(page.texts)
+    assert "mine" not in page.texts and not page.having("src") and not page.having("href")
+    assert [tag for tag, _ in page.tags].count("script") == 2
+
+
+def test_of_many_samples_the_page_shows_the_first_and_the_last_and_says_how_many():
+    long = "start" + "." * 5000 + "end"
+    write_run("run", [])
+    log_samples("run", range(100), lambda step: {"eval": [{"a": f"{step}:{n}", "b": long} for n in range(40)]})
+    page = report("run")
+    assert {"0:0", "0:39", "99:0", "99:39", "320 of 4,000 samples, from 20 of 100 steps"} <= set(page.texts)
+    assert {long[:1000], "3,008 characters left out", long[-1000:], "16 of 40 samples"} <= set(page.texts)
+
+
+@pytest.mark.parametrize("value", ['"' * 2500, "\U0001f600" * 2000, 1], ids=["quotes", "emoji", "number"])
+def test_the_page_stays_within_its_bound_whatever_the_samples(value, monkeypatch):
+    monkeypatch.setattr(samples, "MAX_NAMES", 2)
+    monkeypatch.setattr(samples, "MAX_BYTES", 1_000_000)
+    row = {"<" * 80 + str(key): value for key in range(17)}
+    for run in "ab":
+        write_run(run, [])
+        log_samples(run, range(4), lambda step: {name: [row] * 3 for name in "xyz"})
+    page = report("a", "b")
+    assert Path("report.html").stat().st_size < 1_020_000
+    assert page.having("data-step").count("3") == 4
+    assert any("It leaves out 1 of the names." in text for text in page.texts)
+    assert any(text.endswith("without 1 of their keys") for text in page.texts)
+
+
+def test_a_run_that_trains_on_rewards_is_summed_up_by_them():
+    figures = {"loss": 0.0, "reward": 0.25, "reward/format": 0.5, "completion_length": 3, "entropy": 1.0, "kl": 0.1}
+    figures |= {"truncated_ratio": 0.0, "zero_std_ratio": 0.5}
+    records = [{"step": 0, "eval/exact": 0.1, "eval/reward": 0.875}, {"step": 1, **figures, "eval/reward": 0.125}]
+    page = report(write_run("run", records))
+    completions = ["completion_length", "truncated_ratio", "zero_std_ratio", "entropy", "kl"]
+    assert page.having("data-key") == ["reward", "reward/format", *completions, "loss", "eval/reward", "eval/exact"]
+    assert {"Last reward", "0.25", "Best eval/reward", "0.875"} <= set(page.texts) and "Last loss" not in page.texts
+    both = report("run", write_run("other", [{"step": 1, "loss": 2.5, "eval/loss": 2.75}]))
+    assert {"Last reward", "Last loss", "2.5", "Best eval/loss", "2.75"} <= set(both.texts)

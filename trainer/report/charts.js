@@ -148,7 +148,7 @@ for (const figure of figures) {
   // One spike would flatten the rest of a curve, so such a chart starts on a log scale.
   const values = runs.flatMap((run) => run.series[figure.dataset.key]?.values ?? []).filter((v) => v !== null).sort((a, b) => a - b);
   const log = figure.querySelector("input");
-  log.checked = figure.dataset.key !== "lr" && values[0] > 0 && values.at(-1) > 10 * values[values.length >> 1];
+  log.checked = figure.dataset.key !== "lr" && !("linear" in figure.dataset) && values[0] > 0 && values.at(-1) > 10 * values[values.length >> 1];
   log.onchange = () => draw(figure);
   draw(figure);
   resized.observe(figure);

@@ -9,6 +9,7 @@ import jinja2
 import numpy as np
 
 from trainer.aliases import Json
+from trainer.report import samples
 from trainer.report.runs import Run, Series, is_number
 
 logger = logging.getLogger("surefoot")
@@ -19,6 +20,12 @@ MAX_OTHER_CHARTS = 24
 
 _TITLES = {
     "loss": "Loss",
+    "reward": "Reward",
+    "completion_length": "Completion length, tokens",
+    "truncated_ratio": "Share of completions cut off",
+    "zero_std_ratio": "Share of groups with equal rewards",
+    "entropy": "Entropy",
+    "kl": "KL divergence from the reference",
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
     "tokens_per_sec": "Tokens per second",
@@ -28,6 +35,7 @@ _TITLES = {
     "memory/device_peak_gb": "Peak device memory, GB",
     "memory/host_gb": "Host memory, GB",
 }
+_ROLLOUT_KEYS = ("completion_length", "truncated_ratio", "zero_std_ratio", "entropy", "kl")
 _MARKS = {
     "save": "save",
     "resume": "resume",
@@ -45,17 +53,24 @@ def render_page(runs: list[Run]) -> str:
     environment = jinja2.Environment(loader=jinja2.PackageLoader("trainer.report", ""), autoescape=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters["figure"] = _figure
+    environment.filters["label"] = samples.as_label
     groups = _groups(runs)
+    shown = samples.choose_samples([run.folder for run in runs])
     keys = [key for group in groups.values() for key in group]
     drawn = [
         {"name": name, "marks": _marks(run), "series": {k: _thinned(run.metrics[k]) for k in keys if k in run.metrics}}
         for name, run in zip(names, runs, strict=True)
     ]
     units = [unit for unit in ("tokens", "examples") if f"{unit}_per_sec" in keys] or ["tokens"]
+    # A run that trains on rewards has a loss near zero however it does, and none in its evaluations.
+    leads = sorted({"reward" if _has_rollouts(run) else "loss" for run in runs})
     return environment.get_template("page.html").render(
         runs=[
-            {"name": name, **_summary(run, units), **_event_rows(run)} for name, run in zip(names, runs, strict=True)
+            {"name": name, "samples": own, **_summary(run, leads, units), **_event_rows(run)}
+            for name, run, own in zip(names, runs, shown, strict=True)
         ],
+        leads=leads,
+        limits=samples,
         speed_headings=[f"Median {unit}/s" for unit in units],
         groups=groups,
         titles=_TITLES,
@@ -70,11 +85,21 @@ def _names(runs: list[Run]) -> list[str]:
     return [os.path.relpath(path, shared) for path in paths]
 
 
+def _has_rollouts(run: Run) -> bool:
+    """Its first record may be an evaluation's."""
+    has_trained = "reward" in run.metrics and "completion_length" in run.metrics
+    return has_trained or ("eval/reward" in run.metrics and "loss" not in run.metrics)
+
+
 def _groups(runs: list[Run]) -> dict[str, list[str]]:
     keys = sorted({key for run in runs for key in run.metrics} - {"epoch"})
+    rollouts = keys if any(map(_has_rollouts, runs)) else []
+    evaluated = [key for key in keys if key.startswith("eval/")]
     groups: dict[str, list[str]] = {
+        "Rewards": [key for key in rollouts if key.partition("/")[0] == "reward"],
+        "Completions": [key for key in _ROLLOUT_KEYS if key in rollouts],
         "Training": [key for key in ("loss", "grad_norm", "lr") if key in keys],
-        "Evaluation": sorted((key for key in keys if key.startswith("eval/")), key=lambda k: not k.endswith("loss")),
+        "Evaluation": sorted(evaluated, key=lambda key: not key.endswith(("loss", "/reward"))),
         "Speed": [key for key in ("tokens_per_sec", "examples_per_sec", "step_time", "mfu") if key in keys],
         "Memory": [key for key in keys if key.startswith("memory/") and key.endswith("_gb")],
     }
@@ -113,19 +138,23 @@ def _marks(run: Run) -> list[tuple[int, str]]:
     return sorted({(step * STRETCHES // last, kind): (step, kind) for step, kind in marks}.values())
 
 
-def _summary(run: Run, units: list[str]) -> Json:
+def _summary(run: Run, leads: list[str], units: list[str]) -> Json:
     def finite(key: str) -> np.ndarray:
         values = run.metrics[key].values if key in run.metrics else np.array([])
         return values[~np.isnan(values)]
 
     kinds = [str(event["event"]) for event in run.events]
     turns = [kind for kind in kinds if kind in (*_ENDINGS, "start", "resume")]
+    figures = []
+    for key in leads:
+        best = max if key == "reward" else min
+        figures += [run.metrics[key].values[-1] if key in run.metrics else None]
+        figures += [best(finite(f"eval/{key}"), default=None)]
     speeds = [finite(f"{unit}_per_sec") for unit in units]
     return {
         "state": _ENDINGS.get(turns[-1], "running or killed") if turns else "unknown",
         "step": max((int(series.steps[-1]) for series in run.metrics.values()), default=None),
-        "loss": run.metrics["loss"].values[-1] if "loss" in run.metrics else None,
-        "eval_loss": min(finite("eval/loss"), default=None),
+        "figures": figures,
         "speeds": [np.median(each) if len(each) else None for each in speeds],
         "counts": Counter(kinds),
     }

@@ -15,6 +15,7 @@ from trainer.errors import local_path, writing
 from trainer.parallel.distributed import DistContext
 from trainer.run.file_system import find_unshared, try_file_system
 from trainer.run.lock import LockHeld, RunLock
+from trainer.run.sample_log import SampleLog
 from trainer.storage import atomic
 from trainer.storage.links import CLAIM, LINKABLE, claim
 from trainer.storage.ownership import is_checkpoint
@@ -40,6 +41,7 @@ class RunFolder:
     def __init__(self, args: Recipe, world: DistContext) -> None:
         self.args, self.world = args, world
         self.path = local_path(args.output_dir, str(args.error("output_dir", "")).rstrip())
+        self.samples = SampleLog(self.path, writes=world.rank == 0)
         self._lock = RunLock(self.path / ".lock")
         world.run_on_rank0(self._check_extra_files)
         world.run_on_rank0(self._check_ours)

@@ -73,6 +73,8 @@ class Results:
             kept.append(atomic.quarantine_copy(self.folder.path / METRICS, "superseded"))
             if (self.folder.path / step_log).is_file():
                 kept.append(atomic.quarantine_copy(self.folder.path / step_log, "superseded"))
+        if any(line.step > last_kept for line in self.folder.samples.lines()):
+            kept += [atomic.quarantine_copy(path, "superseded") for path in self.folder.samples.files()]
         # W&B and MLflow keep a step's first value, so under the old ids they would show nothing of the new run.
         if kept and step == 0 and (self.folder.path / TRACKERS).exists():
             kept.append(atomic.quarantine(self.folder.path / TRACKERS, "superseded"))

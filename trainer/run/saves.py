@@ -25,6 +25,7 @@ class Saves:
         self.finish(block=True)
         note_progress("saving")
         self.step_log.sync()  # First: no resume takes the steps before a checkpoint again.
+        self.folder.samples.sync()
         checkpoints = self.checkpoints
         checkpoints.begin_save(checkpoints.snapshot(), checkpoints.provenance.state.global_step, background)
         self.finish(block=not background)
