@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from trainer.console import set_up_logging
 from trainer.data.workers import serve_parent
 from trainer.run.processes import run_apart
 
@@ -36,6 +37,7 @@ def run_elsewhere(work: Callable[[], T], environment: dict[str, str]) -> T:
 
 
 def _import_ahead() -> None:
+    set_up_logging()
     importlib.import_module("trainer.check.trials")
 
 

@@ -9,8 +9,12 @@ from trainer.run.conditions import Arithmetic
 from trainer.run.step_log import StepRecord
 
 NAMES = {"loss": "loss", "grad_norm": "gradient norm"}
-ROUNDING = {"float32": {"loss": 1e-4, "grad_norm": 1e-3}, "bfloat16": {"loss": 1e-2, "grad_norm": 5e-2}}
-"""What one step may differ by, as a fraction of the smaller of the two figures."""
+ROUNDING = {
+    "float32": {"loss": 1e-4, "grad_norm": 1e-3},
+    "bfloat16": {"loss": 1e-2, "grad_norm": 5e-2},
+    "float8": {"loss": 3e-2, "grad_norm": 15e-2},
+}
+"""What one step may differ by, as a fraction of the smaller of the two figures. From the finest to the coarsest."""
 FLOOR = {"loss": 1.0, "grad_norm": 0.01}
 """A smaller figure gets the tolerance of this one, since its rounding errors do not shrink with it."""
 CHANCE_FACTOR = 5
@@ -43,8 +47,7 @@ class Standard:
         if causes and self.first_inexact is None:
             self.first_inexact = step
         self.causes = causes | self.causes
-        if "bfloat16" in (then.precision, now.precision):
-            self.precision = "bfloat16"
+        self.precision = max(self.precision, then.precision, now.precision, key=list(ROUNDING).index)
 
     def is_bitwise(self, step: int) -> bool:
         return self.first_inexact is None or step < self.first_inexact

@@ -17,7 +17,7 @@ from trainer.run.conditions import MEMORY_SETTINGS, Arithmetic
 from trainer.run.folder import RECIPE, Event
 from trainer.run.recipe_changes import changes_since
 
-PRECISIONS = {"float32": "fp32", "bfloat16": "bf16"}
+PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float8": "fp8"}
 KNOWN_BY_CONTENT = ("model.name_or_path", "model.revision", "model.tokenizer")
 """These may name the same thing in another way. The digests in the run's events tell."""
 

@@ -23,6 +23,7 @@ logger = logging.getLogger("surefoot")
 MEMORY_SETTINGS = (
     "train.micro_batch_size",
     "train.activation_checkpointing",
+    "train.offload",
     "train.keep_gathered",
     "train.compile",
     "model.fast_path",
@@ -73,7 +74,7 @@ class Arithmetic:
             layout=model.dims.degrees,
             micro_batch=str(micro_batch_size or f"{micro_batch_tokens} tokens"),
             keep_gathered=model.keeps_gathered,
-            precision=str(model.dtype).removeprefix("torch."),
+            precision="float8" if args.train.precision == "fp8" else str(model.dtype).removeprefix("torch."),
             compile=args.train.compile,
             fast_path=args.model.fast_path,
             device_type=world.device.type,
