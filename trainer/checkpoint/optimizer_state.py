@@ -12,6 +12,7 @@ from trainer.checkpoint.changes import START_ANEW
 from trainer.checkpoint.contents import IN_SHARDS, Checkpoint, LayoutAware, SplitState, is_in_shards
 from trainer.checkpoint.plain import check_plain
 from trainer.errors import UserError
+from trainer.optim.offload import is_offloaded
 from trainer.optim.schedule import load_schedule
 from trainer.state import TrainerState
 from trainer.step.train_module import TrainModule
@@ -54,15 +55,23 @@ class OptimizerState(LayoutAware):
             parameters = dict(model.named_parameters())
             numbers = {name: number for number, name in enumerate(_parameter_names(optimizer, model))}
         optimizer.state.clear()
+        offload = self.module.trained_weights.offload
         state, tensors = {}, {}
+        on_host: dict[Tensor, StateDict] = {}  # `load_state_dict` would move these to the device.
         for name, values in own["state"].items():
             if name not in numbers:
                 raise UserError(
                     f"The checkpoint has optimizer state for {name}, which is not trained now. {START_ANEW}"
                 )
             for key in [key for key, value in values.items() if is_in_shards(value)]:
-                stored_key = f"optimizer.{name}.{key}"
-                values[key] = tensors[stored_key] = checkpoint.shards.empty(stored_key, parameters[name])
+                stored_key, weight = f"optimizer.{name}.{key}", parameters[name]
+                stored = checkpoint.shards.stored[stored_key]
+                if offload and is_offloaded(stored.size, weight):
+                    tensors[stored_key] = offload.home(weight, key, stored.properties.dtype)
+                    on_host.setdefault(weight, {})[key] = tensors[stored_key]
+                    del values[key]
+                else:
+                    values[key] = tensors[stored_key] = checkpoint.shards.empty(stored_key, weight)
             state[numbers[name]] = values
         checkpoint.shards.read_into(tensors)
 
@@ -70,6 +79,8 @@ class OptimizerState(LayoutAware):
         if not has_new_rates:  # A callback may have changed the stored values.
             groups = [group | stored for group, stored in zip(groups, own["groups"], strict=True)]
         optimizer.load_state_dict({"state": state, "param_groups": groups})
+        for weight, values in on_host.items():
+            optimizer.state[weight].update(values)
         growing.repeat_set_up()
 
 

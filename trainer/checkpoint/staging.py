@@ -4,10 +4,9 @@ import logging
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from trainer.device import pinned_like
-from trainer.parallel.dtensor import to_local
+from trainer.parallel.dtensor import sharded_like, to_local
 
 logger = logging.getLogger("surefoot")
 
@@ -32,7 +31,7 @@ class Staging:
         copies = {key: self.buffers[key] if key in on_device else part.clone() for key, part in parts.items()}
         for device in {part.device for part in on_device.values()}:
             torch.get_device_module(device).synchronize(device)
-        return {key: _sharded_like(tensors[key], copy) for key, copy in copies.items()}
+        return {key: sharded_like(tensors[key], copy) for key, copy in copies.items()}
 
     def _allocate(self, like: Tensor) -> Tensor:
         if self.can_pin:
@@ -47,8 +46,3 @@ class Staging:
 
 def _fits(buffer: Tensor, part: Tensor | None) -> bool:
     return part is not None and (buffer.shape, buffer.dtype) == (part.shape, part.dtype)
-
-
-def _sharded_like(tensor: Tensor, part: Tensor) -> Tensor:
-    # Not `DTensor.from_local`, which would move the part back to the mesh's device.
-    return DTensor(part, tensor._spec, requires_grad=False) if isinstance(tensor, DTensor) else part

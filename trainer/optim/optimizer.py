@@ -13,11 +13,21 @@ from trainer.config import import_target
 from trainer.config.patterns import select
 from trainer.config.schema import ParameterGroup, Recipe
 from trainer.optim.adamw import PaddedAdamW
+from trainer.optim.adamw_8bit import AdamW8bit, EagerAdamW8bit
 from trainer.optim.muon import Muon, PaddedMuon
 
-BUILT_IN: dict[str, type[Optimizer]] = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD, "muon": Muon}
+BUILT_IN: dict[str, type[Optimizer]] = {
+    "adamw": torch.optim.AdamW,
+    "adamw_8bit": AdamW8bit,
+    "sgd": torch.optim.SGD,
+    "muon": Muon,
+}
 FASTEST = {torch.optim.AdamW: {"fused": True}, torch.optim.SGD: {"foreach": True}}  # DTensor has no fused SGD
-EXACT: dict[type[Optimizer], type[Optimizer]] = {torch.optim.AdamW: PaddedAdamW, Muon: PaddedMuon}
+EXACT: dict[type[Optimizer], type[Optimizer]] = {
+    torch.optim.AdamW: PaddedAdamW,
+    AdamW8bit: EagerAdamW8bit,
+    Muon: PaddedMuon,
+}
 RECIPE_GROUP = "recipe_group"
 """The key that says which of the recipe's groups a group is. A user's own has none."""
 
@@ -44,7 +54,18 @@ def find_optimizer(args: Recipe) -> tuple[type[Optimizer], Json]:
         signature.bind([], **options)
     except TypeError as error:
         raise args.error("optimizer", f"does not suit {config.name}: {error}.") from None
+    if "optimizer" in args.train.offload:
+        check_can_offload(kind, args)
     return kind, options
+
+
+def check_can_offload(kind: type[Optimizer], args: Recipe) -> None:
+    """An offloaded optimizer is stepped on a few weights at a time, which would mislead one that looks at them all."""
+    is_torchs = getattr(torch.optim, kind.__name__, None) is kind and kind is not torch.optim.LBFGS
+    if not is_torchs and kind not in (*BUILT_IN.values(), *EXACT.values()):
+        problem = f"has optimizer, but {kind.__name__} is not known to update each weight by itself"
+        way = f"Use {', '.join(BUILT_IN)} or one of torch.optim but LBFGS, or take optimizer out of train.offload."
+        raise args.error("train.offload", f"{problem}. {way}")
 
 
 def build_optimizer(
@@ -58,7 +79,7 @@ def build_optimizer(
         raise args.error("model", "has no weight left to train.")
     if kind is Muon and not any(group.get("muon") for group in groups):
         raise args.error("optimizer.name", "is muon, but no matrix in the model's blocks is trained. Write adamw.")
-    if args.train.exact and (kind is Muon or options.get("fused")):
+    if args.train.exact and (kind in (Muon, AdamW8bit) or options.get("fused")):
         kind = EXACT.get(kind, kind)
     try:
         optimizer = kind(groups, **options)

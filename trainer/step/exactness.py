@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from trainer.config import Recipe
 from trainer.forward.agreement import first_line
 from trainer.forward.cpu.openblas import prefers_openblas
+from trainer.optim.adamw_8bit import EagerAdamW8bit
 from trainer.optim.muon import Muon
 from trainer.parallel.dtensor import to_local
 from trainer.rng import preserved_rng
@@ -90,20 +91,25 @@ class FrozenWeightWatch:
 
 
 def refuse_inexact_optimizer(optimizer: Optimizer, device: torch.device, args: Recipe) -> None:
-    """Try it on a matrix, whole and in rows. Muon's own groups gather each matrix, so they need no such proof."""
+    """Try it on a matrix, whole and in rows.
+
+    Muon's own groups gather each matrix. AdamW8bit asks a shard where it lies, which these rows could not tell it.
+    """
     name = type(optimizer).__name__
     for group in optimizer.param_groups:
-        if isinstance(optimizer, Muon) and group["muon"]:
+        if type(optimizer) is EagerAdamW8bit or (isinstance(optimizer, Muon) and group["muon"]):
             continue
         try:
             whole, in_rows = (_try_steps(optimizer, group, rows, device) for rows in (PROBE_SHAPE[0], 1))
         except Exception as error:
             problem = f"{name} could not be tried on shards ({first_line(error)})"
-            raise args.error("train.exact", f"is true, but {problem}. Use adamw, sgd or muon.") from None
+            raise args.error("train.exact", f"is true, but {problem}. Use adamw, adamw_8bit, sgd or muon.") from None
         if not _same_bits(whole, in_rows):
             problem = f"the update of {name} depends on where a weight's shards end"
             advice = "Leave out fused=True, or use" if group.get("fused") else "Use"
-            raise args.error("train.exact", f"is true, but {problem}. {advice} optimizer.name adamw, sgd or muon.")
+            raise args.error(
+                "train.exact", f"is true, but {problem}. {advice} optimizer.name adamw, adamw_8bit, sgd or muon."
+            )
 
 
 def _try_steps(optimizer: Optimizer, group: dict[str, object], rows: int, device: torch.device) -> Tensor:

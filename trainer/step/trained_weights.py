@@ -8,6 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from trainer.errors import UserError
 from trainer.model.parallel_model import ParallelModel
 from trainer.optim.groups import ParameterGroups
+from trainer.optim.offload import offload_state
 from trainer.optim.schedule import cover_new_groups
 
 
@@ -16,6 +17,7 @@ class TrainedWeights:
         self.model = model
         self.optimizer = optimizer
         self.groups = ParameterGroups(optimizer, model.module, model.args, model.blocks)
+        self.offload = offload_state(optimizer, model.args, model.dims.world)
 
     def begin_step(self) -> None:
         self.model.unfreezing.begin_run()
