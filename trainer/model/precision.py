@@ -17,7 +17,7 @@ from trainer.forward import CausalForward
 
 # On a CPU, the casts of a smaller model cost more than its bf16 matrix products save.
 SMALLEST_BF16_MODEL_ON_CPU = 5_000_000
-LIBRARIES = ("torch.", "transformers.", "peft.", "timm.")
+LIBRARIES = ("torch.", "transformers.", "peft.", "timm.", "trainer.model.quantized_layers")
 CAST_BY_AUTOCAST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, Conv1D)
 
 
