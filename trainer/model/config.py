@@ -112,8 +112,9 @@ def load_other_config(
         config = _pretrained_config(other, key, tokenizer if is_copy else None, initial)
     else:
         config = _new_config(other, tokenizer)
-    if config and section.quantize and not getattr(config, "quantization_config", None):  # for `Part`
-        config.quantization_config = {"load_in_4bit": True, "bnb_4bit_quant_type": section.quantize}
+    if config and section.quantize:  # `Part` takes this, as it does a 4-bit source's own.
+        whole = {"train_modules": section.lora.train_modules if section.lora else []}
+        config.quantization_config = (getattr(config, "quantization_config", None) or {}) | whole
     choose_max_seq_len(other, config, key)
     return config
 

@@ -22,7 +22,7 @@ from trainer.model.lora import Lora
 from trainer.model.parallelize import parallelize
 from trainer.model.precision import Precision, plan_precision
 from trainer.model.text_only import unreached_by_text, without
-from trainer.model.trainable import attach_stored_adapter, choose_trainable
+from trainer.model.trainable import choose_trainable, prepare_frozen
 from trainer.model.unfreezing import Unfreezing
 from trainer.model.weights import InitialWeights
 from trainer.parallel.buffers import buffer_places, keeping_buffers
@@ -62,7 +62,7 @@ class ParallelModel:
         """Weights that no batch passes through."""
         self.blocks = without(blocks, self.unreached)
         if not trained:
-            attach_stored_adapter(self.weights, self.blocks, args)
+            prepare_frozen(self.weights, self.blocks, args)
         self.forward: ModelForward | None = None
         """The fast path of a transformers model."""
         self.lora: Lora | None = None

@@ -3,11 +3,13 @@
 import copy
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from torch import nn
 from transformers import PreTrainedModel
 
+from trainer.config.patterns import select
 from trainer.config.schema import ModelConfig, Recipe
 from trainer.data.tokenizer import Tokenizer, build_tokenizer, text_tokenizer
 from trainer.errors import UserError
@@ -58,13 +60,18 @@ def choose_trainable(
             logger.info(f"Beside the adapters, {' and '.join(vocabulary)} train whole, to learn the new tokens.")
     if not args.model.lora:
         return None
+    if args.model.quantize:
+        weights.never_quantized = _held_whole(weights, args.model.lora.train_modules, args)
     return Lora(model, blocks, args, weights.adapter, root.source.base if root and root.source else None, vocabulary)
 
 
-def attach_stored_adapter(weights: InitialWeights, blocks: Sequence[nn.Module], args: Recipe) -> None:
-    """To a frozen model in 4 bits, whose weights cannot take it in by merging."""
+def prepare_frozen(weights: InitialWeights, blocks: Sequence[nn.Module], args: Recipe) -> None:
+    """A frozen model in 4 bits is quantized as the trained one is, and has a stored adapter beside its weights."""
     root = weights.root
-    if not (root and root.source and root.adapter and root.quantization):
+    if root is None or root.quantization is None:
+        return
+    weights.never_quantized = _held_whole(weights, root.quantization.get("train_modules", []), args)
+    if root.source is None or root.adapter is None:
         return
     root.trains_adapter = True
     own = copy.copy(args)
@@ -72,6 +79,16 @@ def attach_stored_adapter(weights: InitialWeights, blocks: Sequence[nn.Module], 
     adopt_settings(root.adapter, own)
     Lora(weights.model.requires_grad_(True), blocks, own, root.adapter, root.source.base)
     weights.model.eval().requires_grad_(False)
+
+
+def _held_whole(weights: InitialWeights, train_modules: list[str], args: Recipe) -> set[nn.Module]:
+    """The modules that an adapter's file holds as they are, even if a part of them is frozen."""
+    model, root = weights.model, weights.root
+    names = list(root.adapter.replaced) if root and root.adapter else []
+    for pattern in train_modules:
+        with suppress(UserError):  # `Lora` tells of one that matches nothing.
+            names += select(dict(model.named_parameters()), [pattern], "model.lora.train_modules", "weight", args)
+    return {module for name in names for module in model.get_submodule(name.rpartition(".")[0]).modules()}
 
 
 def _warn_of_dense_base(adapter: StoredAdapter) -> None:

@@ -42,6 +42,7 @@ class InitialWeights:
         """Those that are held in a narrower type than their files have, by id, in the files' order."""
         self.random: dict[str, Tensor] = {}
         """Weights that a pretrained model lacks."""
+        self.never_quantized: set[nn.Module] = set()
         self._checkpointed: set[str] = set()
         self._origins: dict[int, tuple[Part, str]] = {}
         self._given: dict[str, Tensor] = {}
@@ -112,7 +113,7 @@ class InitialWeights:
             problem = "finds no frozen linear layer or expert in the model's blocks. Remove it"
             raise args.error("model.quantize", f"{problem}, or return the blocks from `find_blocks`.")
         dense = {slot for part in parts for slot in part.left_dense(is_plan)}
-        quantize([slot for slot in slots if slot not in dense], dtype)
+        quantize([slot for slot in slots if slot not in dense and slot[0] not in self.never_quantized], dtype)
 
     def set_storage_types(self, precision: Precision) -> None:
         """Before sharding. Buffers are left as they are."""
