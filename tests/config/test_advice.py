@@ -1,6 +1,8 @@
+import re
+
 import pytest
 
-from tests.config.conftest import refusal
+from tests.config.conftest import load, refusal
 
 
 def test_an_unknown_key_is_told_with_its_file_line_and_nearest_key():
@@ -35,6 +37,15 @@ def test_an_unknown_key_gets_advice(key, advice):
     message = refusal("", f"{key}=1")
     assert message.startswith(f"command line: {key} is not a setting. ")
     assert advice in message
+
+
+@pytest.mark.parametrize(
+    "key", ["load_in_4bit", "model.load_in_8bit", "train.activation_offloading", "optimizer.cpu_offload"]
+)
+def test_advice_on_saving_memory_can_be_followed(key):
+    overrides = re.findall(r"\S+=\S+", refusal("", f"{key}=true").rstrip("."))
+    args = load("", *overrides)
+    assert (args.model.quantize and args.model.lora) or args.train.offload
 
 
 def test_a_dotted_key_in_a_file_is_shown_how_to_nest():

@@ -34,7 +34,7 @@ OUR_NAMES = {
     "train.num_epochs": "epochs num_train_epochs max_epochs n_epochs",
     "train.global_batch_size": "batch_size train_batch_size total_batch_size",
     "train.seed": "random_seed data_seed",
-    "train.precision": "mixed_precision dtype torch_dtype",
+    "train.precision": "mixed_precision dtype torch_dtype bnb_4bit_compute_dtype",
     "train.activation_checkpointing": "gradient_checkpointing enable_gradient_checkpointing "
     "enable_activation_checkpointing",
     "train.compile": "torch_compile",
@@ -93,7 +93,7 @@ OTHER_ADVICE = {
     "model.lora.task_type": "It is not needed: it follows from `trainer`.",
     "model.dropout": "The model's own dropout is set in model.config, and the adapters' in model.lora.dropout.",
     "min_lr lr_min": "Give it as a share of optimizer.lr, in scheduler.min_lr_ratio.",
-    "bf16 fp16 tf32": "Set train.precision to auto, bf16 or fp32. Training in fp16 is not offered.",
+    "bf16 fp16 tf32 fp8": "Set train.precision to auto, bf16, fp32 or fp8. Training in fp16 is not offered.",
     "resume resume_from_checkpoint auto_resume restore_from": (
         "The same command resumes by itself. To go on from another run's checkpoint, set checkpoint.load_path."
     ),
@@ -116,7 +116,18 @@ OTHER_ADVICE = {
     "device devices device_map num_gpus nproc_per_node world_size local_rank": (
         "The launcher decides this: torchrun --nproc-per-node N -m surefoot train --config recipe.yaml"
     ),
-    "load_in_4bit load_in_8bit quantization_config quantization_bit": "Quantised training is not offered.",
+    "load_in_4bit use_4bit qlora quantization_config quantization_bit quantization_method bnb_4bit_quant_type": (
+        "For QLoRA, set model.quantize=nf4 and model.lora.r=16."
+    ),
+    "load_in_8bit": "8-bit weights are not offered. For 4 bits, set model.quantize=nf4 and model.lora.r=16.",
+    "bnb_4bit_use_double_quant use_bnb_nested_quant double_quantization": "Double quantization is not offered.",
+    "activation_offloading enable_activation_offloading offload_activations use_unsloth_gc": (
+        "Set train.offload=[activations] and train.activation_checkpointing=true."
+    ),
+    "offload_optimizer optimizer_offload cpu_offload enable_cpu_offload fsdp_cpu_offload": (
+        "To keep the optimizer's state in host memory, set train.offload=[optimizer]."
+    ),
+    "tiled_mlp": "It is not needed: MLPs work through a long sequence in tiles by themselves.",
     "do_train do_eval": "It is not needed: a run trains, and evaluates when data.eval or data.eval_fraction is set.",
     "push_to_hub hub_model_id": "Upload the export in hf/latest yourself, with `hf upload`.",
     "model_type": "To train from scratch, put it in model.config.",
