@@ -33,6 +33,15 @@ _LONG_ROPE = dict(
     short_factor=[1.0] * 4,
     long_factor=[4.0] * 4,
 )
+_DELTA_RULE = dict(
+    layer_types=["linear_attention", "full_attention"],
+    head_dim=16,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=8,
+    linear_value_head_dim=8,
+)
+_THREE_AXES = dict(rope_type="default", rope_theta=100.0, partial_rotary_factor=0.5, mrope_section=[2, 1, 1])
 
 ARCHITECTURES = {
     "llama": dict(_DENSE, model_type="llama"),
@@ -69,17 +78,41 @@ ARCHITECTURES = {
         "num_local_experts": 4,
         "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
     },
+    "qwen3_5": dict(_DENSE, **_DELTA_RULE, model_type="qwen3_5_text", rope_parameters=_THREE_AXES),
+    "qwen3_next": dict(
+        _MOE,
+        **_DELTA_RULE,
+        model_type="qwen3_next",
+        num_experts=4,
+        moe_intermediate_size=16,
+        shared_expert_intermediate_size=16,
+    ),
+    "nemotron_h": dict(
+        {name: value for name, value in _DENSE.items() if name != "num_hidden_layers"},
+        model_type="nemotron_h",
+        layers_block_type=["linear_attention", "full_attention", "mlp"],
+        head_dim=8,
+        mamba_num_heads=4,
+        mamba_head_dim=8,
+        n_groups=2,
+        ssm_state_size=4,
+        chunk_size=16,
+    ),
     "long_rope": dict(_DENSE, model_type="llama", rope_parameters=_LONG_ROPE),
 }
 
 # All have a chunked loss, and all but these run without padding.
-PADDED = {"capped_attention", "alibi", "convolution", "state_space", "sinks"}
+PADDED = {"alibi"}
 ONE_AT_A_TIME = {"long_rope"}
-MIXTURES = {"mixtral", "qwen3_moe", "sinks"}
+MIXTURES = {"mixtral", "qwen3_moe", "sinks", "qwen3_next"}
 
 
 def build(name, *, attention=None, seed=0, **overrides):
     """The same fp32 model for the same arguments."""
     config = AutoConfig.for_model(**copy.deepcopy({**ARCHITECTURES[name], **overrides}))
     torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.float32)
+    for key, weight in model.named_parameters():
+        if key.endswith("A_log"):  # States must last, or one that leaked into the next example would not show.
+            weight.data.uniform_(-4, -2)
+    return model

@@ -78,8 +78,8 @@ def count_distilbert(home):
     return counts
 
 
-def attention_kernels(name, dtype, lengths, **overrides):
-    forward = CausalForward(build(name, **overrides).to("sim", dtype), max_seq_len=64)
+def attention_kernels(name, dtype, lengths, fast=True, **overrides):
+    forward = CausalForward(build(name, **overrides).to("sim", dtype), max_seq_len=64, fast=fast)
     with simulated_device.counting() as counts:
         forward.loss(to_device(collate_tokens(make_examples(lengths)), torch.device("sim")))
     return {name for name in counts.operations if name.endswith(("_attention", "_attention_forward"))}
@@ -125,7 +125,7 @@ def measure(home):
         "distilbert": count_distilbert(home),
         "bf16": attention_kernels("llama", torch.bfloat16, (9, 33), attention_dropout=0.1),
         "fp32": attention_kernels("llama", torch.float32, (33, 33)) | attention_kernels("llama", torch.float32, (9, 3)),
-        "padded": attention_kernels("convolution", torch.bfloat16, (9, 33)),
+        "padded": attention_kernels("convolution", torch.bfloat16, (9, 33), fast=False),
         "failing": shortcuts_that_fail(place),
     }
 

@@ -62,5 +62,5 @@ def assert_same_gradients(actual, expected, tolerance=1e-4):
 
 
 def checkpoint_blocks(model):
-    for block in model.model.layers:
+    for block in model.base_model.layers:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)

@@ -40,7 +40,7 @@ def test_losses_and_gradients_equal_those_of_each_example_alone(name, fast):
     assert_same_gradients(gradients(model), gradients(reference))
 
 
-@pytest.mark.parametrize("name", ["sliding_window", "mixtral", "sinks"])
+@pytest.mark.parametrize("name", ["sliding_window", "mixtral", "sinks", "qwen3_5", "state_space"])
 def test_recomputed_blocks_give_the_same_gradients(name):
     model = build(name)
     forward = CausalForward(model, max_seq_len=MAX_SEQ_LEN)
@@ -48,7 +48,9 @@ def test_recomputed_blocks_give_the_same_gradients(name):
     assert_trains_like(build(name, attention="eager"), model, forward)
 
 
-@pytest.mark.parametrize("name, recompute", [("llama", False), ("mixtral", False), ("mixtral", True)])
+@pytest.mark.parametrize(
+    "name, recompute", [("llama", False), ("mixtral", False), ("mixtral", True), ("convolution", True)]
+)
 def test_compiled_blocks_give_the_same_gradients(name, recompute):
     model = build(name)
     forward = CausalForward(model, max_seq_len=MAX_SEQ_LEN)
@@ -60,7 +62,9 @@ def test_compiled_blocks_give_the_same_gradients(name, recompute):
     assert_trains_like(build(name, attention="eager"), model, forward)
 
 
-@pytest.mark.parametrize("name", ["llama", "capped_logits", "gpt2"])
+@pytest.mark.parametrize(
+    "name", ["llama", "capped_logits", "gpt2", "capped_attention", "convolution", "qwen3_5", "nemotron_h"]
+)
 def test_bf16_is_as_close_to_fp32_as_the_untouched_model_in_bf16(name):
     exact, plain, model = (build(name, initializer_range=0.05) for _ in range(3))
     train_alone(exact, make_examples())
@@ -117,7 +121,9 @@ def test_attention_dropout_follows_the_torch_generator_also_on_recompute():
     assert torch.equal(run(1, training=False), run(2, training=False))
 
 
-@pytest.mark.parametrize("name, attention", [("sliding_window", "sdpa"), ("gpt2", "eager")])
+@pytest.mark.parametrize(
+    "name, attention", [("sliding_window", "sdpa"), ("gpt2", "eager"), ("qwen3_5", "sdpa"), ("sinks", "eager")]
+)
 def test_the_model_still_runs_generates_and_saves_as_usual(name, attention, tmp_path):
     model, reference = build(name, attention=attention), build(name, attention=attention)
     CausalForward(model, max_seq_len=MAX_SEQ_LEN).loss(collate_tokens(make_examples()))

@@ -71,7 +71,9 @@ def test_a_layer_that_the_config_does_not_describe_is_not_trusted():
         ("mistral", True),
         ("qwen3_moe", True),
         ("deepseek_v3", True),
-        ("gpt_oss", False),
+        ("gpt_oss", True),
+        ("qwen3_5_text", True),
+        ("nemotron_h", True),
         ("mpt", False),
     ],
 )

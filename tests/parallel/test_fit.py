@@ -75,7 +75,7 @@ def test_a_clusters_recipe_can_be_looked_at_in_one_process():
             "4 x 2 context- and tensor-parallel ranks",
             "{shard: 2, context: 2, tensor: 2}",
         ),
-        ("convolution", "context2", 2, "Lfm2ForCausalLM cannot divide its tokens: it runs on the padded", "{shard: 2}"),
+        ("alibi", "context2", 2, "BloomForCausalLM cannot divide its tokens: it runs on the padded", "{shard: 2}"),
         ("long_rope", "context2", 2, "its rotary scaling depends on the longest position", "{shard: 2}"),
         ("llama", "expert2", 2, "LlamaForCausalLM has no experts", "{shard: 2}"),
         ("mixtral", "expert8", 8, "has 4 experts, which 8 ranks cannot share", "{shard: 2, expert: 4}"),

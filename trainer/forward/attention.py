@@ -1,9 +1,7 @@
 """Attention within each example of a flat row."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import groupby
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,70 +10,53 @@ from torch import Tensor
 
 from trainer.device import device_kind
 from trainer.dry_run import dry_run_of
-from trainer.forward.batch import padding_mask
+from trainer.forward.blockwise_attention import Scoring, attend_blockwise
 from trainer.forward.cpu.attention import LONGEST_BY_PRODUCTS, attend_by_products
 from trainer.forward.flash_attention import flash_attention, flash_works
-from trainer.parallel.context_parallel import TokenLayout
+from trainer.forward.varlen import VarlenMetadata as VarlenMetadata
 
 LONGEST_PADDED = 512
 """Up to this length, a GPU is taken to lose more by a call for each example than by padding."""
 
 
-@dataclass(frozen=True)
-class VarlenMetadata:
-    """What stands in for an attention mask."""
-
-    lengths: tuple[int, ...]
-    cu_seqlens: Tensor
-    """The running sum of `lengths`, from 0, as int32 on the device."""
-    max_seqlen: int
-    """Kept apart so that compiled code need not depend on `lengths`."""
-    window: int | None = None
-    """How many tokens a query sees, itself included; unless `causal`, how many it sees on each side."""
-    context: TokenLayout | None = None
-    """Set if the model is given only some of the tokens."""
-    causal: bool = True
-
-    @property
-    def reach(self) -> tuple[int, int]:
-        """How many earlier and how many later tokens a query sees. -1 is all."""
-        if self.causal:
-            return -1 if self.window is None else self.window - 1, 0
-        return (-1, -1) if self.window is None else (self.window, self.window)
-
-    def band(self, length: int) -> Tensor:
-        """[queries, keys]: who sees whom in an example."""
-        earlier, later = (length if each < 0 else each for each in self.reach)
-        return self.cu_seqlens.new_ones(length, length, dtype=torch.bool).tril(later).triu(-earlier)
-
-    @cached_property
-    def padded_layout(self) -> tuple[Tensor, Tensor]:
-        """Each token's place among padded rows, and their mask [examples, 1, queries, keys]. All layers share them."""
-        starts, lengths, tokens = self.cu_seqlens[:-1].long(), self.cu_seqlens.diff().long(), sum(self.lengths)
-        owners = torch.repeat_interleave(lengths, output_size=tokens)
-        places = owners * self.max_seqlen + torch.arange(tokens, device=owners.device) - starts[owners]
-        real = padding_mask(lengths, self.max_seqlen)
-        # Padding sees padding, since no query may see nothing.
-        return places, (real[:, None, :, None] == real[:, None, None, :]) & self.band(self.max_seqlen)
-
-
 @torch.compiler.disable  # Each batch has other lengths, and would be compiled anew.
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, *, scale: float, dropout: float = 0.0
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    varlen: VarlenMetadata,
+    *,
+    scale: float,
+    dropout: float = 0.0,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
-    """Inputs and result are [tokens, heads, head size]. Keys and values may have fewer heads than queries."""
-    size = query.shape[-1]
-    alike = query.dtype == value.dtype == torch.bfloat16 and size == value.shape[-1]
-    if alike and flash_works(query.device, size, dropout > 0, varlen.window is not None, dry_run_of(query)):
-        return flash_attention(query, key, value, varlen.cu_seqlens, varlen.max_seqlen, varlen.reach, scale, dropout)
+    """Inputs and result are [tokens, heads, head size]. Keys and values may have fewer heads than queries.
+
+    `sinks` [heads] join each softmax as the scores of no token. With a `softcap`, tanh keeps the scores within it.
+    """
+    size, has_sinks = query.shape[-1], sinks is not None
+    suits_flash = query.dtype == value.dtype == torch.bfloat16 and size == value.shape[-1] and softcap is None
+    if suits_flash and flash_works(
+        query.device, size, dropout > 0, varlen.window is not None, dry_run_of(query), has_sinks
+    ):
+        layout = varlen.cu_seqlens, varlen.max_seqlen, varlen.reach
+        return flash_attention(query, key, value, *layout, scale, dropout, sinks)
+    if has_sinks or softcap is not None:
+        scoring = Scoring(scale, varlen.reach, softcap, dropout)
+        wide_sinks = None if sinks is None else sinks.float()  # so that the examples' gradients add up in fp32
+        return varlen.in_batches(partial(attend_blockwise, sinks=wide_sinks, scoring=scoring), (query, key, value))
     return _by_example(query, key, value, varlen, scale, dropout)
 
 
 @torch.compiler.disable
-def attend_in_context(query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, **options: Any) -> Tensor:
+def attend_in_context(
+    query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, sinks: Tensor | None = None, **options: Any
+) -> Tensor:
     """`attend` for this rank's tokens of a row."""
     assert varlen.context is not None
-    attention = partial(attend, varlen=varlen, **options)
+    own_sinks = None if sinks is None else varlen.context.local_slice(sinks)
+    attention = partial(attend, varlen=varlen, sinks=own_sinks, **options)
     return varlen.context.attend(attention, query, key, value, sum(varlen.lengths))
 
 
@@ -83,7 +64,7 @@ def _by_example(
     query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, scale: float, dropout: float
 ) -> Tensor:
     """Neighbours of the same length go through as one batch."""
-    runs = [(len(list(run)), length) for length, run in groupby(varlen.lengths)]
+    runs = varlen.runs
     if len(runs) == 1:  # Splitting and joining would copy everything, forwards and backwards.
         return _same_length(query, key, value, runs[0], varlen, scale, dropout)
     is_short = varlen.max_seqlen <= min(LONGEST_PADDED, 4 * len(query) / len(varlen.lengths))

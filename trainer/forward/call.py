@@ -13,6 +13,7 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast as CausalLMO
 from trainer.forward.attention import VarlenMetadata
 from trainer.forward.batch import Batch, token_places
 from trainer.forward.head import Head
+from trainer.forward.mixers import packed_mixers
 from trainer.forward.packing import packed_call
 from trainer.parallel.context_parallel import ALL_TOKENS, TokenLayout
 
@@ -29,6 +30,9 @@ class ForwardPath:
     logit_cap: float | None = None
     context: TokenLayout = ALL_TOKENS
     """Which tokens of a packed row this rank's model is given."""
+    mixers: tuple[type[nn.Module], ...] = ()
+    """The classes of its convolution, state-space and linear-attention layers."""
+    attends: bool = True
 
 
 def call_model(
@@ -61,20 +65,22 @@ def call_model(
     with path.context.running(), ExitStack() as stack:
         stack.enter_context(layer.register_forward_pre_hook(capture_hidden_states, prepend=True))
         stack.enter_context(model.register_forward_hook(conclude, prepend=True))
+        tokens = _packed_inputs(batch, path.context) if path.packed else _padded_inputs(batch, places)
         if path.packed:
             lengths, context = batch["lengths"], None if path.context is ALL_TOKENS else path.context
-            stack.enter_context(packed_call(VarlenMetadata(lengths, batch["offsets"], max(lengths), context=context)))
-        tokens = _packed_inputs(batch, path.context) if path.packed else _padded_inputs(batch, places)
+            varlen = VarlenMetadata(lengths, batch["offsets"], max(lengths), context=context)
+            stack.enter_context(packed_call(varlen, path.attends))
+            tokens |= stack.enter_context(packed_mixers(path.mixers, varlen))
         return model(**tokens, **inputs, use_cache=False, return_dict=True)
 
 
-def _packed_inputs(batch: Batch, context: TokenLayout) -> dict[str, Tensor]:
+def _packed_inputs(batch: Batch, context: TokenLayout) -> dict[str, object]:
     tokens = {name: context.take(batch[name][0])[None] for name in ("input_ids", "position_ids")}
     # Given no mask, transformers looks for the boundaries in the positions, which waits for the device.
     return {**tokens, "attention_mask": torch.ones_like(tokens["input_ids"])}
 
 
-def _padded_inputs(batch: Batch, places: Tensor) -> dict[str, Tensor]:
+def _padded_inputs(batch: Batch, places: Tensor) -> dict[str, object]:
     """Padding goes on the right, where no causal layer of any kind can see it."""
     ids, shape = batch["input_ids"][0], (len(batch["lengths"]), max(batch["lengths"]))
     empty = ids.new_zeros(shape[0] * shape[1])

@@ -23,6 +23,7 @@ from trainer.forward.experts import (
 )
 from trainer.forward.fused import fuse
 from trainer.forward.head import Head
+from trainer.forward.mixers import separate_examples
 from trainer.forward.packing import set_attention
 from trainer.forward.prefix_sharing import NoiseSettings, PrefixSharing
 from trainer.forward.probing import announce
@@ -48,6 +49,8 @@ class CausalForward:
         plan = choose_path(inner, max_seq_len, fast)
         if plan.attention is not None:
             set_attention(inner, plan.attention)
+        if plan.path.mixers:
+            separate_examples(inner)
         fuse(inner, plan.fusions)
         self._instances.add(self)
         self._path = plan.path

@@ -1,5 +1,7 @@
 """Finds the fastest path that gives a language model's own results, by trying each on a tiny copy."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
@@ -9,11 +11,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from trainer.forward.agreement import agree, first_line
-from trainer.forward.batch import collate_tokens
+from trainer.forward.attention_probe import differing_attention
+from trainer.forward.batch import Batch, collate_tokens
 from trainer.forward.call import ForwardPath, call_model
 from trainer.forward.fused import Forward, linear_fusion, prove_fusions
 from trainer.forward.head import Head
-from trainer.forward.packing import PREFIX, set_attention
+from trainer.forward.mixers import is_mixer, separate_examples
+from trainer.forward.packing import HYBRID_LAYERS, PREFIX, has_attention, set_attention
 from trainer.forward.probing import LENGTH_DEPENDENT, PADDING_MATTERS, TURNED_OFF, Probe, isolated
 from trainer.forward.rotary import depends_on_length, forget_lengths
 from trainer.parallel.context_parallel import TokenLayout
@@ -61,6 +65,8 @@ class _CausalProbe(Probe):
         self.alone = [self._alone(row)[0, :-1] for row in self.rows]
         # Without padding, a model may drop its mask and take another branch.
         self.groups = ONE_BY_ONE if one_at_a_time else [(0, 1, 2, 3), (1, 2)]
+        mixers = separate_examples(self.tiny_model)
+        self.packed = ForwardPath(packed=True, mixers=mixers, attends=has_attention(self.config))
 
     def judge(self, plan: ForwardPlan) -> ForwardPlan:
         changed_end = torch.cat(
@@ -76,7 +82,7 @@ class _CausalProbe(Probe):
                     plan.one_at_a_time, self.groups = True, ONE_BY_ONE
                     plan.reasons.append(PADDING_MATTERS)
         else:
-            plan.path, plan.attention = ForwardPath(packed=True), PREFIX + self.ordinary
+            plan.path, plan.attention = self.packed, PREFIX + self.ordinary
             plan.cp_unsupported_reason = self._cp_unsupported_reason(plan.one_at_a_time)
         for scale, cap in self._logit_changes():
             path = replace(plan.path, chunked=True, logit_scale=scale, logit_cap=cap)
@@ -88,17 +94,68 @@ class _CausalProbe(Probe):
         return plan
 
     def _unpackable(self) -> str | None:
-        if reason := self.packing_unsupported_reason():
+        if reason := self.packing_unsupported_reason(HYBRID_LAYERS):
             return reason
-        difference = self._difference(ForwardPath(packed=True), PREFIX + self.ordinary)
-        return difference and f"without padding {difference}"
+        for check in (self._packed_difference, self._leak, self._attention_difference):
+            try:
+                problem = check()
+            except Exception as error:
+                problem = f"it cannot run: {first_line(error)}"
+            if problem:
+                return f"without padding {problem}"
+        return None
+
+    def _packed_difference(self) -> str | None:
+        difference = self._difference(self.packed, PREFIX + self.ordinary)
+        if difference or not self.packed.mixers:
+            return difference
+        with self._training_mixers():
+            return self._difference(self.packed, PREFIX + self.ordinary)
+
+    @contextmanager
+    def _training_mixers(self) -> Iterator[None]:
+        """Some take another branch in training. The other layers stay as they are, since they would draw noise."""
+        with ExitStack() as stack:
+            for mixer in filter(is_mixer, self.tiny_model.modules()):
+                mixer.training = True
+                stack.callback(setattr, mixer, "training", False)
+            yield
+
+    def _leak(self) -> str | None:
+        """An example's logits must have a gradient of exactly zero at its neighbours' tokens.
+
+        Unlike a comparison of logits, this shows a leak however faint the random weights make it.
+        """
+        if len(self.groups[0]) == 1:
+            return None
+        embedded: list[Tensor] = []
+
+        def watch(_layer: nn.Module, _args: object, output: Tensor) -> Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()  # which the model may change in place
+
+        batch = self._collate(self.groups[0])
+        is_watched = batch["owners"] == 2
+        embedding = self.tiny_model.get_input_embeddings()
+        with torch.enable_grad(), self._training_mixers(), embedding.register_forward_hook(watch):
+            logits = call_model(self.tiny_model, self.packed, batch, lambda hidden, head, _: head(hidden))
+            watched = logits[is_watched[batch["predictors"]]]
+            (gradient,) = torch.autograd.grad(watched, embedded[0], torch.randn_like(watched))
+        return "its examples see each other" if gradient[0, ~is_watched].any() else None
+
+    def _attention_difference(self) -> str | None:
+        layer = self.packed.attends and differing_attention(self.tiny_model, self.rows[1])
+        return f"the attention of {layer} changes" if layer else None
 
     def _cp_unsupported_reason(self, one_at_a_time: bool) -> str | None:
         if one_at_a_time:
             return "its rotary scaling depends on the longest position that a rank holds"
-        if self._difference(ForwardPath(packed=True, context=_Reversed()), PREFIX + self.ordinary):
+        if self._difference(replace(self.packed, context=_Reversed()), PREFIX + self.ordinary):
             return "outside attention, it depends on a token's place in the row"
         return None
+
+    def _collate(self, group: tuple[int, ...]) -> Batch:
+        return collate_tokens([dict.fromkeys(("input_ids", "labels"), self.rows[i].numpy()) for i in group])
 
     def _alone(self, row: Tensor) -> Tensor:
         set_attention(self.tiny_model, "eager")
@@ -109,7 +166,7 @@ class _CausalProbe(Probe):
         """What goes wrong on this path, if anything."""
         set_attention(self.tiny_model, attention)
         for group in self.groups:
-            batch = collate_tokens([dict.fromkeys(("input_ids", "labels"), self.rows[i].numpy()) for i in group])
+            batch = self._collate(group)
             forget_lengths(self.tiny_model)
             logits = partial(call_model, self.tiny_model, path, batch, lambda hidden, head, _: head(hidden))
             if difference := self.difference(logits, torch.cat([self.alone[i] for i in group])):

@@ -9,9 +9,10 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from trainer.forward.experts import expert_layers, experts_per_token
+from trainer.forward.mixers import is_mixer
 
 # These read the same input as their siblings, so that training one asks for no gradient of another's input.
-SIDE_BY_SIDE = re.compile(r"\b(q|k|v|gate|up)_proj\b")
+SIDE_BY_SIDE = re.compile(r"\b(q|k|v|gate|up)_proj\b|\bin_proj_")
 # Their work goes by the image or the sound, not by the token.
 TOWERS = re.compile(r"vision|visual|audio|connector|projector")
 CROSS_ATTENTION = re.compile(r"EncDecAttention|encoder_attn|cross_?att(n|ention)")
@@ -128,4 +129,4 @@ def _trained(module: nn.Module) -> bool:
 
 
 def _is_attention(module: nn.Module) -> bool:
-    return bool(re.search(r"(?<!Linear)(?<!Lightning)Attention$", type(module).__name__))
+    return bool(re.search(r"(?<!Linear)(?<!Lightning)Attention$", type(module).__name__)) and not is_mixer(module)

@@ -5,7 +5,7 @@ they also reach a layer that is recomputed after the call. Any other call gets t
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -19,13 +19,24 @@ from trainer.forward.attention import VarlenMetadata, attend, attend_in_context
 
 PREFIX = "surefoot_"
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+WITHOUT_ATTENTION = {"linear_attention", "conv", "mlp", "moe"}
+HYBRID_LAYERS = ATTENTION_LAYERS | WITHOUT_ATTENTION | {"hybrid", "hybrid_sliding"}
+"""Not sparse or chunked attention, which may be plain attention in examples as short as the probe's."""
 
 _current: ContextVar[Callable[[int | None], VarlenMetadata] | None] = ContextVar("boundaries", default=None)
 
 
-def packing_unsupported_reason(config: PreTrainedConfig, model: PreTrainedModel) -> str | None:
-    """What rules packed calls out before any is tried."""
-    if others := set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYERS:
+def layer_types(config: PreTrainedConfig) -> set[str]:
+    return set(getattr(config, "layer_types", None) or ())
+
+
+def has_attention(config: PreTrainedConfig) -> bool:
+    return not layer_types(config) or bool(layer_types(config) - WITHOUT_ATTENTION)
+
+
+def packing_unsupported_reason(config: PreTrainedConfig, model: PreTrainedModel, known: Set[str]) -> str | None:
+    """What rules packed calls out before any is tried. `known` are the types of layer that need not."""
+    if others := layer_types(config) - known:
         return f"it has layers of type {', '.join(sorted(others))}"
     return None if model._can_set_attn_implementation() else "it has no attention that can be told where examples end"
 
@@ -34,6 +45,11 @@ def ordinary_attention(model: PreTrainedModel) -> str:
     """The attention for calls that are not packed."""
     own = model.config.get_text_config()._attn_implementation.removeprefix(PREFIX)
     return "sdpa" if own != "eager" and model._supports_sdpa else "eager"
+
+
+def eager_attention(module: nn.Module) -> Any:
+    """The plain attention function that a layer's own file defines, if it does."""
+    return getattr(sys.modules[type(module).forward.__module__], "eager_attention_forward", None)
 
 
 def set_attention(model: PreTrainedModel, name: str) -> None:
@@ -45,7 +61,8 @@ def set_attention(model: PreTrainedModel, name: str) -> None:
 
 
 @contextmanager
-def packed_call(varlen: VarlenMetadata) -> Iterator[None]:
+def packed_call(varlen: VarlenMetadata, attends: bool = True) -> Iterator[None]:
+    """`attends` is whether the model has attention, and so must ask for a mask."""
     windows = []
 
     def with_window(window: int | None) -> VarlenMetadata:
@@ -57,7 +74,7 @@ def packed_call(varlen: VarlenMetadata) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
-    if not windows:
+    if attends and not windows:
         raise RuntimeError("The model's attention is not Surefoot's any more, so examples would see each other.")
 
 
@@ -72,16 +89,19 @@ def _attention(
     ordinary: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     if not isinstance(attention_mask, VarlenMetadata):
-        eager: Any = getattr(sys.modules[type(module).forward.__module__], "eager_attention_forward", None)
-        return AttentionInterface().get_interface(ordinary, eager)(module, query, key, value, attention_mask, **options)
+        attention = AttentionInterface().get_interface(ordinary, eager_attention(module))
+        return attention(module, query, key, value, attention_mask, **options)
     for name, option in options.items():
-        # Sinks, biases and sparse indices come as tensors. They may show only in examples longer than the probe.
-        if (isinstance(option, Tensor) and name != "position_ids") or (name == "softcap" and option is not None):
+        # Biases and sparse indices come as tensors. They may show only in examples longer than the probe.
+        if isinstance(option, Tensor) and name not in ("position_ids", "s_aux"):
             raise NotImplementedError(f"its attention takes `{name}`")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     run = attend if attention_mask.context is None else attend_in_context
-    return run(query, key, value, attention_mask, scale=scale, dropout=options.get("dropout", 0.0))[None], None
+    dropout, sinks, softcap = options.get("dropout", 0.0), options.get("s_aux"), options.get("softcap")
+    return run(query, key, value, attention_mask, scale=scale, dropout=dropout, sinks=sinks, softcap=softcap)[
+        None
+    ], None
 
 
 for _ordinary in ("sdpa", "eager"):

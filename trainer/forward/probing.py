@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from transformers import PreTrainedModel
 
 from trainer.forward.agreement import agree, first_line
-from trainer.forward.packing import ordinary_attention, packing_unsupported_reason
+from trainer.forward.packing import ATTENTION_LAYERS, ordinary_attention, packing_unsupported_reason
 from trainer.forward.rotary import depends_on_length
 from trainer.forward.tiny_model import build_tiny_model
 from trainer.rng import preserved_rng
@@ -41,8 +41,8 @@ class Probe:
         # Tokens repeat, as they do in text: sparse attention may break its ties differently under padding.
         self.rows = [torch.randint(2, min(7, self.config.vocab_size), (length,)) for length in LENGTHS]
 
-    def packing_unsupported_reason(self) -> str | None:
-        return packing_unsupported_reason(self.config, self.tiny_model)
+    def packing_unsupported_reason(self, known: Set[str] = ATTENTION_LAYERS) -> str | None:
+        return packing_unsupported_reason(self.config, self.tiny_model, known)
 
     def difference(self, shortcut: Callable[[], Tensor], reference: Tensor) -> str | None:
         """What goes wrong, if anything."""

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from trainer.forward.packing import layer_types
+
 VOCABULARY = 64
 POSITIONS = 16
 MAX_PARAMETERS = 30_000_000
@@ -28,6 +30,8 @@ WIDTH = r"hidden_size|d_model|n_embd|embed_dim|word_embed_proj_dim"
 HEADS = r"(num|decoder)_attention_heads|n_heads?|num_heads"
 KEY_HEADS = r"num_(key_value|kv)_heads"
 MIXER_HEADS = r"mamba_(n|num)_heads|n_mamba_heads"
+CENTRED = ("dt_bias", "dt_proj.bias", "sinks")
+"""Far below zero, these would shut a state or a sink out."""
 
 
 def build_tiny_model(model: PreTrainedModel, attention: str) -> PreTrainedModel:
@@ -51,8 +55,12 @@ def _build(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
     if missing := _layer_kinds(model) - _layer_kinds(outline):
         raise ValueError(f"it lacks {', '.join(sorted(missing))}")
     tiny_model = type(model)(config).float().eval().requires_grad_(False)
-    for parameter in tiny_model.parameters():
-        if parameter.ndim > 1:
+    for name, parameter in tiny_model.named_parameters():
+        if name.endswith(CENTRED):
+            parameter.normal_(std=0.5)
+        elif name.endswith("A_log"):
+            parameter.uniform_(-4, -2)  # As it is drawn, a state may be all but gone after one token.
+        elif parameter.ndim > 1:
             parameter.normal_(std=parameter.shape[-1] ** -0.5)
         else:
             parameter.add_(torch.randn_like(parameter), alpha=0.2)  # Biases and gates often start at zero.
@@ -65,8 +73,8 @@ def _build(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
 
 
 def _layer_kinds(model: PreTrainedModel) -> set[str]:
-    """The classes of its modules. Adapters treat each token apart, and so do not count."""
-    return {
+    """The classes of its modules, and its types of layer. Adapters treat each token apart, and do not count."""
+    return layer_types(model.config.get_text_config()) | {
         type(module).__name__
         for name, module in model.named_modules()
         if not type(module).__module__.startswith(("peft.", "torch.nn.modules.container")) and "lora_" not in name

@@ -1,5 +1,6 @@
 """Ulysses context parallelism: a rank holds some of a row's tokens and, in attention, all tokens for some heads.
 
+A hybrid's convolutions and scans run on the gathered row, on every rank.
 Every rank ends up with the whole loss and differentiates it, so FSDP divides the summed gradients by their number.
 """
 
@@ -116,7 +117,7 @@ def plan_cp(model: nn.Module, forwards: Sequence[SplittableForward], size: int, 
     for forward in forwards:
         if reason := forward.cp_unsupported_reason:
             raise UnsupportedLayout(f"{type(forward.inner).__name__} cannot divide its tokens: {reason}")
-        heads = forward.inner.config.get_text_config().num_attention_heads
+        heads = getattr(forward.inner.config.get_text_config(), "num_attention_heads", 0)  # Mamba has no attention.
         if heads % (size * tensor):
             ranks = f"{size} x {tensor} context- and tensor-parallel" if tensor > 1 else size
             raise UnsupportedLayout(f"the model has {heads} attention heads, which {ranks} ranks cannot share evenly")
