@@ -15,7 +15,7 @@ def is_close(actual: Tensor, expected: Tensor, dtype: torch.dtype | None = None)
     """Whether they differ, over all elements, by no more than a few roundings in `dtype` or else in their own type."""
     tolerance = 2**-6 if (dtype or actual.dtype) == torch.bfloat16 else 2**-9
     actual, expected = actual.detach(), expected.detach()  # Or activation checkpointing would count saved tensors.
-    return bool((actual.float() - expected).norm() <= tolerance * expected.float().norm())
+    return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
 def first_line(error: Exception) -> str:
