@@ -20,6 +20,7 @@ KINDS = {
     "plain": ("llama", dict(r=4, lora_alpha=6)),
     "patterns": ("llama", dict(use_rslora=True, rank_pattern={"v_proj": 2}, alpha_pattern={"layers.0.*q_proj": 3})),
     "conv1d": ("gpt2", dict(fan_in_fan_out=True)),
+    "dora": ("gpt2", dict(fan_in_fan_out=True, use_dora=True, use_rslora=True)),
     "tied_head_saved": ("tied", dict(modules_to_save=["lm_head"])),
     "tied_both_saved": ("tied", dict(modules_to_save=["lm_head", "embed_tokens"])),
     "tied_head_adapted": ("tied", dict(target_modules=["q_proj", "lm_head"])),
