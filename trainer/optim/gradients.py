@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.device import device_kind
 from trainer.parallel.distributed import DistContext
 from trainer.parallel.dtensor import count_shards, to_local
 from trainer.transfer import to_device
 
 PRIME = 2**39 - 7
 """The digest's modulus. The terms of 16,384 ranks still add up exactly in float64."""
-BUCKET = {"cpu": 2**17, "gpu": 2**24}
+BUCKET = {"cpu": 2**17, "cuda": 2**24}
 """Elements that are widened to integers at a time: what stays in a CPU's cache, and what keeps a GPU busy."""
 
 
@@ -73,7 +74,7 @@ class Gradients:
 
     def _buckets(self) -> Iterator[tuple[int, Tensor]]:
         """All elements, flat and in fp32, with their weights' `shards`. A dry run needs only one, for its memory."""
-        size = BUCKET["cpu" if self.world.device.type == "cpu" else "gpu"]
+        size = BUCKET[device_kind(self.world)]
         by_shards: dict[int, list[Tensor]] = {}
         for shards, part in zip(self.shards, self.parts, strict=True):
             by_shards.setdefault(shards, []).append(part)
