@@ -1,6 +1,6 @@
 """QLoRA against dense LoRA in bf16: the blocks' weights, and each rank's peak memory. CPU and Linux only.
 
-python scripts/measure_qlora.py --model HuggingFaceTB/SmolLM2-360M-Instruct --shards 1 2
+python scripts/measure_qlora.py --model HuggingFaceTB/SmolLM2-360M --shards 1 2
 
 It exits with 1 unless the blocks' weights are under 0.3 of their bf16 size, and both peaks are lower.
 """
@@ -64,7 +64,7 @@ def measure(model: str, shards: int, quantize: bool) -> dict[str, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M")
     parser.add_argument("--shards", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--quantize", help=argparse.SUPPRESS)

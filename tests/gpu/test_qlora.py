@@ -29,6 +29,8 @@ SETTINGS = dict(model__quantize="nf4", model__lora={"r": 4, "merge": True}, trai
 SETTINGS |= dict(train__global_batch_size=4, train__max_steps=3, train__keep_gathered=False)
 MODEL = "all_experts"
 """It has linear layers and stacked experts."""
+LAYOUTS = [(1, "")] if is_simulated() else [(1, ""), (2, "shard2")]
+"""The second is for NCCL. tests/model/test_quantize.py has it on gloo."""
 
 
 def builder(home, layout):
@@ -81,7 +83,7 @@ def cpu(home):
     return on_cpu(run_on_cpu, home)
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(1, ""), (2, "shard2")])
+@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
 def test_it_gives_the_cpus_bytes_and_results_and_resumes_exactly(home, cpu, ranks, layout):
     gpu = on_gpu(ranks, run_on_gpu, home, layout)[0]
     assert_identical(gpu["converted"], cpu["converted"])

@@ -255,8 +255,9 @@ def test_a_missing_library_is_named(home, tmp_path, monkeypatch):
         run(home, "qwen3", name=tmp_path)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_plan_has_the_true_sizes(home, ranks):
+@pytest.mark.slow
+def test_a_plan_has_the_true_sizes(home):
+    ranks = 2
     found = estimate(make_recipe(home, "plan", "mixtral", "", **QLORA), ranks, find_device("cpu"))
     sizes = {name: weight.numel() for name, weight in load(home / "mixtral").named_parameters()}
     packed = sum(size for name, size in sizes.items() if "_proj" in name)

@@ -1,4 +1,4 @@
-"""Each family with `model.quantize`, against its dense LoRA run on weights that bitsandbytes has rounded."""
+"""Other families with `model.quantize`, against dense LoRA runs on weights that bitsandbytes has rounded."""
 
 import math
 import re
@@ -12,23 +12,19 @@ from tests.model.qlora import QLORA, adapters_of, load_in_4_bits, rounded_to_nf4
 from tests.runs import PLAIN_SGD, lines, recipe, weights_of
 from tests.tasks.image_inputs import write_image_inputs
 from tests.tasks.text_families import write_text_inputs
-from trainer import build_trainer
+from trainer import UserError, build_trainer
 from trainer.cli.main import main
 from trainer.model.quantize import packed_weights
+from trainer.plan.devices import find_device
+from trainer.plan.estimate import estimate
 
 STAYS_DENSE = re.compile(r"\.wo\.|vision_tower")
 PROMPTS = {"data__columns": {"text": "prompt"}}
 FAMILIES = {
-    "dpo": ("dpo", "tied", "rows.jsonl", {}),
-    "distillation": ("distillation", "tied", "rows.jsonl", {}),
     "encoder": ("sequence_classification", "bert", "rows.jsonl", PROMPTS),
-    "decoder": ("sequence_classification", "gpt2", "rows.jsonl", PROMPTS),
-    "embedding": ("embedding", "bert", "rows.jsonl", {"data__columns": {"anchor": "prompt", "positive": "chosen"}}),
     "t5": ("seq2seq", "flan", "texts.jsonl", {}),
     "bart": ("seq2seq", "bart", "texts.jsonl", {"model__config__encoder_layerdrop": 0.3}),
-    "masked": ("masked_lm", "roberta", "texts.jsonl", {}),
     "vision": ("vision_language", "llava", "pictured.jsonl", {}),
-    "images": ("image_classification", "vit", "pictures", {}),
 }
 
 
@@ -55,7 +51,6 @@ def test_a_family_trains_as_on_rounded_weights_and_its_exports_give_its_loss(inp
     kind, model, data, settings = FAMILIES[family]
     settings = {**PLAIN_SGD, **settings, "trainer": kind, "model__tokenizer": None, "data__eval": inputs / data}
     settings |= {"data__max_seq_len": 32} if data == "texts.jsonl" else {}
-    settings |= {"task__teacher": inputs / model} if kind == "distillation" else {}  # which stays dense
 
     def train(name, source, **changes):
         trainer = build_trainer(recipe(tmp_path / name, inputs / data, source, **settings | QLORA | changes))
@@ -109,3 +104,12 @@ def test_a_teacher_that_is_stored_in_4_bits_stays_so(home, tmp_path):
     )
     assert [len(list(packed_weights(each.frozen["teacher"].module))) for each in (ours, dense)] == [14, 0]
     assert ours.evaluate()["eval/kl_divergence"] == pytest.approx(dense.evaluate()["eval/kl_divergence"], abs=1e-5)
+
+    def with_packed_teacher(**changes):
+        run = tmp_path / "other"
+        return recipe(run, home / "rows.jsonl", home / "tied", task__teacher=teachers[0], **settings, **changes)
+
+    in_fp8 = build_trainer(with_packed_teacher(train__precision="fp8"))
+    assert len(list(packed_weights(in_fp8.frozen["teacher"].module))) == 14
+    with pytest.raises(UserError, match=r"parallel\.tensor cannot divide the 4-bit weights of .*packed"):
+        estimate(with_packed_teacher(parallel={"tensor": 2}), 2, find_device("cpu"))

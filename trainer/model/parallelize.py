@@ -17,6 +17,7 @@ from trainer.model.checksums import warn_of_changed_weights
 from trainer.model.float8 import apply_float8
 from trainer.model.part import named_tensors
 from trainer.model.precision import Precision
+from trainer.model.quantize import is_quantized
 from trainer.model.weights import InitialWeights
 from trainer.parallel.blocks import apply_compile, checkpoint_blocks
 from trainer.parallel.dims import ParallelDims
@@ -36,7 +37,8 @@ def parallelize(
     tiled = prove_tiles(model, args, dims.world)  # while its layers still have the classes of its config
     weights.quantize(blocks, args, precision.dtype, is_plan=bool(dims.world.dry_run))
     weights.set_storage_types(precision)
-    apply_float8(model, blocks, args, dims.world)
+    if not is_quantized(model):  # A teacher that is stored in 4 bits multiplies in bf16.
+        apply_float8(model, blocks, args, dims.world)
     if args.train.compile:
         unfuse(model)
     experts = apply_model_parallel(model, CausalForward.within(model), dims, args)

@@ -67,6 +67,10 @@ def packing_of(module: nn.Module, name: str) -> Packing | None:
     return module.packings.get(name) if isinstance(module, Quantized) else None
 
 
+def is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(module, Quantized) for module in model.modules())
+
+
 def packed_weights(model: nn.Module) -> Iterator[tuple[Tensor, Packing]]:
     for module in model.modules():
         if isinstance(module, Quantized):

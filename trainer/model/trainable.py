@@ -70,6 +70,9 @@ def prepare_frozen(weights: InitialWeights, blocks: Sequence[nn.Module], args: R
     root = weights.root
     if root is None or root.quantization is None:
         return
+    if args.parallel.tensor > 1:
+        problem = f"cannot divide the 4-bit weights of {root.name}."
+        raise args.error("parallel.tensor", f"{problem} Use parallel.shard or parallel.context instead.")
     weights.never_quantized = _held_whole(weights, root.quantization.get("train_modules", []), args)
     if root.source is None or root.adapter is None:
         return
