@@ -8,6 +8,8 @@ from trainer.config.limits import check_limits
 from trainer.config.schema import Recipe
 
 _OPTIMIZER_OF = {"betas": "adamw", "eps": "adamw", "momentum": "sgd"}
+TAKEN_NAMES = ("loss", "reward", "step", "name", "logged_by", "origin", "prompt", "completion", "reference")
+"""By a record's own figures, or by the other columns of samples.jsonl."""
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -81,6 +83,12 @@ def _check_evaluation(recipe: Recipe) -> None:
             if getattr(recipe.eval, name) != default:
                 problem = "is set, but there is nothing to evaluate on. Set data.eval or data.eval_fraction."
                 raise recipe.error(f"eval.{name}", problem)
+    for name in recipe.eval.metrics:
+        if name in TAKEN_NAMES or "/" in name or not name.strip():
+            problem = f"needs another name: one without a slash, and none of {', '.join(TAKEN_NAMES)}."
+            raise recipe.error(f"eval.metrics.{name}", problem)
+    if recipe.generation.min_new_tokens > recipe.generation.max_new_tokens:
+        raise recipe.error("generation.min_new_tokens", "is above generation.max_new_tokens. Lower it.")
     for name in ("patience", "greater_is_better"):
         if getattr(recipe.eval, name) is not None and recipe.eval.best_metric is None:
             raise recipe.error(f"eval.{name}", "needs a metric to watch. Set eval.best_metric, such as eval/loss.")

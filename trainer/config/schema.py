@@ -127,6 +127,17 @@ class EvalConfig:
     patience: int | None = setting(None, "Finish after this many evaluations without a better value.", least=1)
     at_start: bool = setting(False, "Also evaluate before the first step, as the record of step 0.")
     each_epoch: bool = setting(False, "Also evaluate at the end of each epoch.")
+    metrics: dict[str, Any] = setting({}, "Name to `exact_match` or `path/file.py:function`, to score greedy answers.")
+
+
+@dataclass
+class GenerationConfig:
+    max_new_tokens: int = setting(256, "The most tokens of an answer.", least=1, most=2**24)
+    min_new_tokens: int = setting(0, "An answer cannot end before it has this many.", least=0)
+    temperature: float = setting(1.0, "For samples. 0: greedy, as an evaluation's answers always are.", least=0)
+    top_p: float = setting(1.0, "Sample from the likeliest tokens that add up to this probability.", above=0, most=1)
+    batch_size: int | None = setting(None, "Answers that a rank writes at once. Default: sized by memory.", least=1)
+    keep_gathered: bool | None = setting(None, "Keep sharded weights whole while generating. Default: if they fit.")
 
 
 @dataclass
@@ -135,6 +146,7 @@ class LoggingConfig:
     report_throughput: bool = setting(True, "Add step time, tokens per second, TFLOPS and MFU to each record.")
     model_flops_per_token: float | None = setting(None, "Training FLOPs for a token. Default: counted.", above=0)
     peak_tflops: float | None = setting(None, "One device's peak, for MFU. Default: looked up or measured.", above=0)
+    max_samples: int = setting(16, "How many of each evaluation set's answers, or of a rollout's, to log.", least=0)
 
 
 @dataclass
@@ -172,6 +184,7 @@ class Recipe:
     spike_guard: SpikeGuardConfig = field(default_factory=SpikeGuardConfig)
     callbacks: dict[str, Any] = setting({}, "Name to {_target_: a class, and its constructor's arguments}.")
     ema: EmaConfig = field(default_factory=EmaConfig)
+    generation: GenerationConfig = field(default_factory=GenerationConfig)
 
     def __post_init__(self) -> None:
         self.places: dict[str, str] = {}

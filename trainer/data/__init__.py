@@ -16,6 +16,7 @@ from trainer.data.messages import Message, read_messages
 from trainer.data.notes import EQUAL_PAIR, UNKNOWN_TOKENS
 from trainer.data.pairs import read_pair
 from trainer.data.processor import build_image_processor, build_processor
+from trainer.data.prompts import read_prompt, render_prompt, with_question
 from trainer.data.readers import read_rows
 from trainer.data.row import Row, RowError
 from trainer.data.tokenizer import build_tokenizer
@@ -39,10 +40,13 @@ __all__ = [
     "encode_text",
     "read_messages",
     "read_pair",
+    "read_prompt",
     "read_rows",
     "render_chat",
+    "render_prompt",
     "split_conversation",
     "usable_part",
     "usable_parts",
+    "with_question",
     "workers_for_images",
 ]

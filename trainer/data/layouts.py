@@ -161,17 +161,19 @@ def _segments(row: Row) -> Chat:
     return chat
 
 
+def plain_prompt(row: Row, layout: Layout) -> str:
+    """The text before the answer, without a chat template."""
+    if has(row, "history"):
+        raise RowError("a row with a history needs a chat template. Set data.chat_template.")
+    prompt = prompt_text(row, layout[0]) + ("" if layout[0] == "prompt" else "\n\n")
+    return f"{system}\n\n{prompt}" if (system := system_prompt(row)) else prompt
+
+
 def _plain_pair(
     row: Row, layout: Layout, tokenizer: PreTrainedTokenizerBase, max_seq_len: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """A prompt and its answer, without a chat template."""
-    if has(row, "history"):
-        raise RowError("a row with a history needs a chat template. Set data.chat_template.")
-    prompt, answer = prompt_text(row, layout[0]), as_text(row[layout[-1]], layout[-1])
-    if layout[0] != "prompt":
-        prompt += "\n\n"
-    if system := system_prompt(row):
-        prompt = system + "\n\n" + prompt
+    prompt, answer = plain_prompt(row, layout), as_text(row[layout[-1]], layout[-1])
     spans = [(len(prompt), len(prompt) + len(answer))]
     ids, learnt = tokenise_start(tokenizer, prompt + answer, spans, max_seq_len)
     opening, closing = frame(tokenizer)

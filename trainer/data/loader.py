@@ -67,6 +67,9 @@ class LocalBatch:
     ends_epoch: bool
     wait: float = 0.0
     """Seconds that `StepLoader.next` waited for it."""
+    rolled_out: list[Example] | None = None
+    """The examples, if a rollout has made them."""
+    rollout_time: float = 0.0
 
     def pin_memory(self) -> "LocalBatch":
         return replace(self, micro_batches=pin(self.micro_batches))

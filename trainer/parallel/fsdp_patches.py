@@ -6,6 +6,7 @@ Only this file reads FSDP's private state. `scripts/test_torch_versions.py` trie
 import dataclasses
 import warnings
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -115,6 +116,21 @@ def keep_edits(module: FSDPModule, weights: Collection[Tensor]) -> None:
     for each in _weights_of(module):
         if each.sharded_param in weights and not each.is_dtensor:
             watch(each)
+
+
+@contextmanager
+def without_forward_hooks(module: FSDPModule) -> Iterator[None]:
+    """Inside, a call of the module uses its weights as they are, and FSDP's state knows nothing of it."""
+    assert isinstance(module, nn.Module)
+    state = module._get_fsdp_state()
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    first, last = state._pre_forward_hook_handle.id, state._post_forward_hook_handle.id  # type: ignore[union-attr]
+    hooks = before[first], after[last]
+    before[first] = after[last] = lambda *_: None  # In their places, since the hooks' order matters.
+    try:
+        yield
+    finally:
+        before[first], after[last] = hooks
 
 
 def follow_weights(module: FSDPModule) -> None:
