@@ -24,6 +24,7 @@ class Timed(NamedTuple):
     tokens: int
     flops: float
     flops_6n: float
+    rollout_time: float
 
 
 class Throughput(Callback):
@@ -41,14 +42,14 @@ class Throughput(Callback):
             logger.info("The peak speed of this GPU is not known, so there is no MFU. Set logging.peak_tflops for it.")
 
     def on_step_begin(self, state: TrainerState, **kwargs: object) -> None:
-        self.began = time.perf_counter() - self.trainer.step.data_wait
+        self.began = time.perf_counter() - self.trainer.step.data_wait - self.trainer.step.rollout_time
 
     def on_step_end(self, state: TrainerState, **kwargs: object) -> None:
         seconds, step = time.perf_counter() - self.began, self.trainer.step
         flops, flops_6n = self.trainer.count_flops(step)
         if per_token := self.trainer.args.logging.model_flops_per_token:
             flops = per_token * sum(step.lengths)
-        self.window.append(Timed(seconds, step.data_wait, step.tokens, flops, flops_6n))
+        self.window.append(Timed(seconds, step.data_wait, step.tokens, flops, flops_6n, step.rollout_time))
 
     def record_metrics(self) -> Metrics:
         trainer = self.trainer
@@ -65,6 +66,8 @@ class Throughput(Callback):
             "data_wait": fmean(max(rank.data_wait for rank in ranks) for ranks in steps),
             f"{trainer.speed_unit}_per_sec": sum(step.tokens for step in window) / seconds,
         }
+        if rollout_time := fmean(max(rank.rollout_time for rank in ranks) for ranks in steps):
+            figures["rollout_time"] = rollout_time
         sharing = trainer.world_size / trainer.layout.data_ranks  # ranks that count the same examples
         for suffix in ("", "_6n"):
             flops = sum(getattr(rank, f"flops{suffix}") for ranks in steps for rank in ranks) / sharing

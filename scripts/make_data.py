@@ -2,6 +2,7 @@
 
 python scripts/make_data.py shapes data/shapes
 python scripts/make_data.py digits data/digits
+python scripts/make_data.py sums data/sums
 python scripts/make_data.py reaching examples/reaching
 python scripts/make_data.py preferences data/preferences --source data/gsm8k
 python scripts/make_data.py shakespeare data/shakespeare --source input.txt
@@ -76,6 +77,19 @@ def write_reaching(out: Path) -> None:
         write_rows(out / f"{split}.jsonl", episodes)
 
 
+def write_sums(out: Path) -> None:
+    """Every sum of two digits, after one worked example. A third are held out, each with its mirror image."""
+    opening = [("system", "Add."), ("user", "12 + 11"), ("assistant", "23")]
+    pairs = [(a, b) for a in range(10) for b in range(a + 1)]
+    random.Random(0).shuffle(pairs)
+    for split, own in (("test", pairs[: len(pairs) // 3]), ("train", pairs[len(pairs) // 3 :])):
+        rows = []
+        for a, b in sorted({*own, *((b, a) for a, b in own)}):
+            turns = [{"role": role, "content": text} for role, text in (*opening, ("user", f"{a} + {b}"))]
+            rows.append({"prompt": turns, "answer": a + b})
+        write_rows(out / f"{split}.jsonl", rows)
+
+
 def write_preferences(out: Path, gsm8k: Path) -> None:
     """GSM8K's answers, each against a copy that ends in a wrong number."""
     draw = random.Random(0)
@@ -103,7 +117,7 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, object]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    without_source = {"shapes": write_shapes, "digits": write_digits, "reaching": write_reaching}
+    without_source = {"shapes": write_shapes, "digits": write_digits, "reaching": write_reaching, "sums": write_sums}
     parser.add_argument("kind", choices=[*without_source, "preferences", "shakespeare"])
     parser.add_argument("out", type=Path, help="the folder to write")
     parser.add_argument("--source", type=Path, help="GSM8K's folder, or the Shakespeare text")

@@ -33,14 +33,19 @@ from trainer.console import set_up_logging
 from trainer.data import IGNORE, Example, Row, StepLoader
 from trainer.data.datasets import Dataset, check_same_data
 from trainer.data.loader import MicroBatch
+from trainer.data.prompts import encode_prompt, open_prompts
 from trainer.data.steps import IndexedSteps
 from trainer.data.tokenizer import Tokenizer
 from trainer.delegate import delegate
 from trainer.device import device_kind
-from trainer.errors import local_path
+from trainer.errors import UserError, local_path
 from trainer.export.target import ExportTarget
 from trainer.export.write import export_model
 from trainer.forward import Batch, CausalForward, FlopCounter, collate_tokens
+from trainer.generation import Answers, Engine, Scorers, Scores, TextGenerator
+from trainer.generation.evaluation import PromptSet, join_metrics, mean_scores, score_set
+from trainer.generation.text import Prompt, count_positions
+from trainer.generation.transformers_engine import TransformersEngine
 from trainer.loss import Loss, Rows
 from trainer.model.config import (
     AutoClass,
@@ -78,6 +83,7 @@ from trainer.step.global_loss import GlobalLossModule
 from trainer.step.micro_batches import Step, group_examples, micro_batch_tokens
 from trainer.step.next_token import NextTokenLoss
 from trainer.step.record import Record
+from trainer.step.rollout import cut_groups, hold_prompts, roll_out
 from trainer.step.train_module import TrainModule
 from trainer.storage.storage import Storage
 
@@ -213,7 +219,8 @@ class BaseTrainer:
         self.run_folder = RunFolder(args, self.world)
         self._set_up_step()
         if is_causal(self.model) and self.tokenizer is not None:
-            learn_stop_tokens(self.model, self.tokenizer, self.train_dataloader.examples, args)
+            taught_by = None if self.has_rollout else self.train_dataloader.examples
+            learn_stop_tokens(self.model, self.tokenizer, taught_by, args)
         seed_rank(args.train.seed, 0, 0 if args.train.exact else self.layout.data_rank)
 
         self.hooks = Hooks(self.state, self.parallel_model, attach=lambda callback: setattr(callback, "trainer", self))
@@ -265,6 +272,8 @@ class BaseTrainer:
         args = self.args
         seed_all(args.train.seed)
         self.model = self.build_model()
+        if self.eval_dataloaders:
+            self._check_metrics()
         trained = self.parallel_model = self._wrap(self.model, trained=True)
         trained.choose_trainable(self.model_config, self.tokenizer, self._initial_model)
         self.blocks, self.lora = trained.blocks, trained.lora
@@ -290,6 +299,12 @@ class BaseTrainer:
             args, type(self), self.state, trained, self.frozen, self.model_config, self.tokenizer
         )
 
+    def _check_metrics(self) -> None:
+        if self.args.eval.metrics and not (isinstance(self.model, PreTrainedModel) and self.model.can_generate()):
+            raise self.args.error("eval.metrics", f"scores answers, but a {type(self.model).__name__} writes none.")
+        for prompts in self._prompt_sets.values():
+            self._answer_metrics.check(prompts)
+
     def _wrap(self, module: nn.Module, trained: bool) -> ParallelModel:
         return ParallelModel(
             module,
@@ -309,6 +324,34 @@ class BaseTrainer:
     @property
     def _has_global_loss(self) -> bool:
         return type(self).represent_examples is not BaseTrainer.represent_examples
+
+    @property
+    def has_rollout(self) -> bool:
+        return type(self).roll_out_prompts is not BaseTrainer.roll_out_prompts
+
+    @functools.cached_property
+    def _answer_metrics(self) -> Scorers:
+        return Scorers(self.args.eval.metrics, "eval.metrics", self.args, self.state, self.world)
+
+    @functools.cached_property
+    def _prompt_sets(self) -> dict[str, PromptSet]:
+        """The evaluation sets, if their prompts are to be answered."""
+        if self.has_rollout:
+            return {name: PromptSet.of(loader) for name, loader in self.eval_dataloaders.items()}
+        return self.open_prompt_sets() if self._answer_metrics.functions else {}
+
+    def open_prompt_sets(self) -> dict[str, PromptSet]:
+        if type(self).build_dataset is not BaseTrainer.build_dataset:
+            problem = f"takes its prompts from rows, but {type(self).__name__} builds its own data sets"
+            raise self.args.error("eval.metrics", f"{problem}. Call trainer.generate in a callback's on_evaluate.")
+        sets = self.args.data.named_eval_sets().items()
+        found = {name: open_prompts(self.args, each, self._row_encoding(), self.encode_prompt) for name, each in sets}
+        return {name: PromptSet(dataset.__getitem__, numbers) for name, (dataset, numbers) in found.items()}
+
+    def _row_encoding(self) -> data.Encoding:
+        code = [kind for kind in type(self).__mro__ if kind not in BaseTrainer.__mro__]
+        settings = {"trainer": self.encoding_settings(), **self.args.data.chat_settings()}
+        return data.Encoding(self.encode, self.tokenizer, self.max_seq_len, settings, code)
 
     @property
     def _initial_model(self) -> ModelConfig:
@@ -379,11 +422,8 @@ class BaseTrainer:
         """The cached examples of `data.train` or of one evaluation set; or any indexable dataset."""
         if source is None:
             raise self.args.error("data.train", "is missing. Name a file, or override `build_dataset`.")
-        code = [kind for kind in type(self).__mro__ if kind not in BaseTrainer.__mro__]
-        settings = {"trainer": self.encoding_settings(), **self.args.data.chat_settings()}
-        encoding = data.Encoding(self.encode, self.tokenizer, self.max_seq_len, settings, code)
         with explaining_new_refusals(self.args):
-            return data.open_dataset(self.args, source, encoding, train=train)
+            return data.open_dataset(self.args, source, self._row_encoding(), train=train)
 
     def transform(self, example: Example) -> Example:
         """Runs each time an example is loaded: for what is too big to cache, such as an image.
@@ -441,6 +481,36 @@ class BaseTrainer:
         """More figures, from the `Loss.predictions` of a whole set, in its order and on the CPU."""
         return {}
 
+    def encode_prompt(self, row: Row) -> Example:
+        """For generation: the `input_ids` of what the row asks, and any fields that `prompt_inputs` needs."""
+        config, tokenizer = self.model_config, cast(PreTrainedTokenizerBase, self.tokenizer)
+        vocabulary = config.get_text_config().vocab_size if config else len(tokenizer)
+        positions = count_positions(config, self.max_seq_len)
+        return encode_prompt(row, tokenizer, positions, vocabulary, self.args.data.chat_template_kwargs)
+
+    def prompt_inputs(self, prompts: list[Example]) -> Batch:
+        """Arguments for the model beside the tokens, such as images. Prompts with further fields are of one length."""
+        return {}
+
+    def score_answers(self, answers: list[Answers]) -> list[Scores]:
+        """Of this rank's greedy answers to an evaluation set. Each score's mean is recorded as `eval/<name>`."""
+        return self._answer_metrics(answers)
+
+    def roll_out_prompts(self, prompts: list[Example]) -> list[list[Example]]:
+        """For a family that trains on what the model writes: the examples that each of this rank's prompts becomes.
+
+        If a family has this, its `encode` makes prompts. All ranks call it together, before `on_step_begin`.
+        """
+        raise NotImplementedError
+
+    def largest_rollout(self, prompt: Example) -> list[Example]:
+        """For `surefoot plan`, which generates nothing: the most that a rollout can make of this prompt."""
+        raise UserError(f"A plan of a rollout needs the method `largest_rollout`, which {type(self).__name__} lacks.")
+
+    def build_engine(self) -> Engine:
+        """What writes the answers."""
+        return TransformersEngine(self.parallel_model, self.prompt_inputs, self.requests.interruption_point)
+
     def export_files(self) -> dict[str, str]:
         """Further text files for each export, by their paths in it."""
         return {}
@@ -489,16 +559,19 @@ class BaseTrainer:
         # Both sides of a split must come from the same items, also if `build_dataset` draws or shuffles them.
         with seeded("split", self.args.train.seed) if self.args.data.eval_fraction else nullcontext():
             dataset = self.build_dataset(source, train)
+        cut = list if self.has_rollout else self.split_into_micro_batches
+        if self.has_rollout and self.args.data.packing:
+            raise self.args.error("data.packing", "is true, but each prompt is answered alone. Set it to false.")
         return StepLoader(
             dataset,
             self.args,
             max_seq_len=self.max_seq_len,
             rank=self.layout.data_rank,
             ranks=self.layout.data_ranks,
-            prepare=self.prepare,
+            prepare=hold_prompts if self.has_rollout else self.prepare,
             train=train,
             num_workers=self.num_workers,
-            cut=self.split_into_micro_batches if self.args.train.exact else None,
+            cut=cut if self.args.train.exact else None,
             gather=self.world.all_gather_object,
         )
 
@@ -537,6 +610,12 @@ class BaseTrainer:
         if size is None and not packed:
             groups = [part for group in groups for part in split_by_length(group, MICRO_BATCH_COST[device])]
         return groups
+
+    def split_groups(self, groups: list[list[Example]]) -> list[list[Example]]:
+        """`split_into_micro_batches` for a rollout's examples, of which those of one prompt stay together."""
+        size = 1 if self.one_at_a_time else self.args.train.micro_batch_size
+        shares = isinstance(self.forward, CausalForward) and self.forward.computes_prefixes_once
+        return cut_groups(groups, size, self._micro_batch_tokens, shares)
 
     # The loop
 
@@ -581,7 +660,11 @@ class BaseTrainer:
 
     def _train_step(self) -> None:
         state, loader, module = self.state, self.train_dataloader, self.train_module
-        step = self.step = Step(loader.next(), state.global_step + 1, self.layout, self.prepare)
+        local_batch = loader.next()
+        if self.has_rollout:
+            cut, exact = self.split_groups, self.args.train.exact
+            local_batch = roll_out(local_batch, self.roll_out_prompts, cut, self.make_micro_batch, self.layout, exact)
+        step = self.step = Step(local_batch, state.global_step + 1, self.layout, self.prepare)
         module.begin_step()
         self.hooks.call("on_step_begin")
 
@@ -658,17 +741,41 @@ class BaseTrainer:
         if not self.eval_dataloaders:
             raise self.args.error("data.eval", "is not set, so there is nothing to evaluate.")
         self._resume()
+        with preserved_rng(), self.averaged_weights():
+            losses = {} if self.has_rollout else self._evaluate_losses()
+            return join_metrics(losses, self._evaluate_answers(), self.args)
+
+    def _evaluate_losses(self) -> dict[str, float]:
         module, before_step = self.train_module, self.requests.interruption_point
         eval_step = self._next_token_loss.noting_cross_entropy(self.eval_step)
-        with preserved_rng():
-            with self.averaged_weights():
-                each_set = {
-                    name: sum_over_set(module, loader, eval_step, self.max_eval_steps, before_step)
-                    for name, loader in self.eval_dataloaders.items()
-                }
-            sets = add_up(each_set)
-            self._last_predictions = {name: totals.predictions for name, totals in sets.items()}
-            return name_metrics(sets, self.compute_metrics, self.score_predictions)
+        each_set = {
+            name: sum_over_set(module, loader, eval_step, self.max_eval_steps, before_step)
+            for name, loader in self.eval_dataloaders.items()
+        }
+        sets = add_up(each_set)
+        self._last_predictions = {name: totals.predictions for name, totals in sets.items()}
+        return name_metrics(sets, self.compute_metrics, self.score_predictions)
+
+    def _evaluate_answers(self) -> dict[str, float]:
+        most = self.max_eval_steps and self.max_eval_steps * self.args.train.global_batch_size
+        sets = {
+            name: score_set(prompts[:most], self.text_generator, self.score_answers, self.layout, self.args)
+            for name, prompts in self._prompt_sets.items()
+        }
+        for name, scored in sets.items():
+            self.log_samples(f"eval/{name}" if name else "eval", scored.samples)
+        return mean_scores(sets)
+
+    def generate(self, prompts: Sequence[Prompt], **settings: float) -> list[str]:
+        """An answer to each of this rank's prompts, of which there may be none. `settings` replace the recipe's."""
+        self._resume()
+        return self.text_generator.generate(prompts, **settings)
+
+    @functools.cached_property
+    def text_generator(self) -> TextGenerator:
+        engine, tokenizer = self.build_engine(), cast(Tokenizer, self.tokenizer)
+        config, length = self.model_config, self.max_seq_len
+        return TextGenerator(engine, tokenizer, self.encode_prompt, config, length, self.args, self.state, self.world)
 
     def save_checkpoint(self) -> Path:
         """Save now, and wait until it is committed."""

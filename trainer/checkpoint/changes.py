@@ -19,7 +19,14 @@ Changes = dict[str, tuple[object, object]]
 # These decide what the weights are, or which batch each step gets.
 FIXED = ("trainer", "task", "model", "data", "train.seed", "train.global_batch_size", "optimizer.name")
 FREE = ("model.fast_path", "model.lora.merge", *(f"data.{key}" for key in DataConfig.FREE_ON_RESUME))
-FIXED_IF_EXACT = ("train.micro_batch_size", "model.fast_path", "parallel.tensor", "parallel.context", "parallel.expert")
+FIXED_IF_EXACT = (
+    "train.micro_batch_size",
+    "model.fast_path",
+    "parallel.tensor",
+    "parallel.context",
+    "parallel.expert",
+    "generation.batch_size",
+)
 """These change only the rounding, which is part of what an exact run is."""
 START_ANEW = "Put it back, or start a new run in another output_dir, from an export of this one if you like."
 

@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from trainer.config import load_config
@@ -109,6 +110,7 @@ def _build_parser() -> argparse.ArgumentParser:
     evaluate = command("eval", "Score a checkpoint or an export.")
     evaluate.add_argument("path", metavar="PATH", help="a checkpoint or an export")
     _add_recipe(evaluate, required=False)
+    evaluate.add_argument("--samples", type=_new_file, metavar="FILE", help="write every answer and its scores there")
     _add_trainer(evaluate)
 
     report = command("report", "Draw one or several runs on an offline HTML page.")
@@ -134,6 +136,13 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return count
+
+
+def _new_file(text: str) -> Path:
+    path = Path(text).expanduser()
+    if os.path.lexists(path) or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"must be a new file in a folder that exists, not {text!r}")
+    return path
 
 
 def _version() -> str:

@@ -17,6 +17,7 @@ from trainer.data.datasets import IndexedDataset
 from trainer.data.iterable.steps import IterableSteps
 from trainer.data.local_sequences import LocalSequences
 from trainer.data.notes import EQUAL_PAIR
+from trainer.data.prompts import QUESTION, Question
 from trainer.data.row import printable
 from trainer.data.steps import IndexedSteps
 from trainer.data.tokenizer import Tokenizer, text_tokenizer
@@ -104,6 +105,9 @@ def _print_example(stored: Example, trainer: BaseTrainer) -> None:
     example, caveat = load_example(trainer, stored)
     tokenizer = _decoder(trainer)
     fields, lines = dict(example.fields), []
+    if QUESTION in fields:
+        del fields[QUESTION]
+        fields |= {f"column {name}": value for name, value in Question.of(example).columns.items()}
     for name in [name for name in fields if name.endswith("input_ids") and _are_ids(fields[name]) and tokenizer]:
         ids, labels_name = fields.pop(name), name.removesuffix("input_ids") + "labels"
         labels = fields.pop(labels_name) if np.shape(fields.get(labels_name, 0)) == ids.shape else None

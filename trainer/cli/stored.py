@@ -72,6 +72,7 @@ def _open(folder: Path, args: Recipe, stage: Stage) -> BaseTrainer:
     if about:  # a family may have settled something there, such as the order of its classes
         stored = from_dict(about["recipe"])
         if stored.trainer.rpartition(":")[2] == args.trainer.rpartition(":")[2]:  # the class's file may have moved
+            stored.task.pop("rewards", None)  # They name code.
             args.task = {**stored.task, **args.task}
         args.model.lora, args.model.freeze = stored.model.lora, stored.model.freeze
         if "model.quantize" not in args.places:

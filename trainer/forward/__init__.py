@@ -7,6 +7,7 @@ from trainer.forward.cpu.kernel_cache import limit_kernel_cache
 from trainer.forward.divergence import distillation_loss
 from trainer.forward.flops import FlopCounter
 from trainer.forward.head import Head, in_chunks
+from trainer.forward.log_probs import token_log_probs
 from trainer.forward.targets import TargetForward
 from trainer.parallel.blocks import apply_activation_checkpointing
 
@@ -25,4 +26,5 @@ __all__ = [
     "find_layout",
     "in_chunks",
     "target_ids",
+    "token_log_probs",
 ]

@@ -86,6 +86,11 @@ class CausalForward:
         """[MoE layers, experts]: how many real tokens chose each expert. Its reader zeroes it. None if dense."""
         return None if self._counter is None else self._counter.load
 
+    @property
+    def computes_prefixes_once(self) -> bool:
+        """Whether a call would do so now, for a batch whose examples start alike."""
+        return self.token_layout is ALL_TOKENS and self.shares_prefixes and not self._noise.any_on()
+
     def loss(self, batch: Batch, **inputs: object) -> Loss:
         """The summed cross-entropy of the targets and, for a mixture of experts, the balance loss."""
         path = self._choose(batch, inputs)
@@ -129,7 +134,7 @@ class CausalForward:
         if inputs:
             return replace(self._path, packed=False)
         context = self.token_layout
-        if context is ALL_TOKENS and self.shares_prefixes and "copies" in batch and not self._noise.any_on():
+        if "copies" in batch and self.computes_prefixes_once:
             context = PrefixSharing(batch)
         return replace(self._path, context=context)
 

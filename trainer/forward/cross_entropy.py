@@ -32,7 +32,7 @@ def summed_loss(hidden: Tensor, head: Head, targets: Tensor, vocabulary: int) ->
 def _cross_entropy(hidden: Tensor, head: Head, targets: Tensor, vocabulary: int, summed: bool) -> Tensor:
     parallel = vocab_parallel_head(head.layer)
     if parallel or is_plain_linear(head.layer):
-        (losses,) = score_in_chunks(partial(_score, head, targets), hidden, head.layer, summed=summed)
+        (losses,) = score_in_chunks(partial(score_targets, head, targets), hidden, head.layer, summed=summed)
         return parallel.group.all_reduce(losses) if parallel else losses
 
     def through_the_layer(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -42,7 +42,9 @@ def _cross_entropy(hidden: Tensor, head: Head, targets: Tensor, vocabulary: int,
     return losses.sum() if summed else losses
 
 
-def _score(head: Head, all_targets: Tensor, logits: Tensor, rows: slice, factors: Tensor | None) -> tuple[Tensor]:
+def score_targets(
+    head: Head, all_targets: Tensor, logits: Tensor, rows: slice, factors: Tensor | None
+) -> tuple[Tensor]:
     """Under tensor parallelism, `logits` are this rank's part of the vocabulary, and the loss is of its own targets."""
     targets = own_targets = all_targets[rows]
     changes = {"scale": head.scale, "cap": head.cap}

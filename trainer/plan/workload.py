@@ -13,7 +13,7 @@ from trainer.data.steps import IndexedSteps
 
 EXAMPLES_TO_SCAN = 20_000
 EXAMPLES_TO_LOAD = 256
-"""From a stream or a user's own dataset, whose items may be slow to make."""
+"""From a stream or a user's own dataset, whose items may be slow to make, or of prompts that each become many."""
 EPOCHS_TO_COUNT = 20
 
 
@@ -54,12 +54,16 @@ def find_workload(trainer: BaseTrainer) -> Workload:
         encoded = [length - part for length, part in zip(lengths, decoded, strict=True)]
         return (max(encoded) + max(decoded)) * len(group), max(lengths)
 
-    split = list if trainer.train_dataloader.cut else trainer.split_into_micro_batches
+    def split(sequences: list[list[Example]]) -> list[list[Example]]:
+        if trainer.has_rollout:
+            return trainer.split_groups([trainer.largest_rollout(each) for own in sequences for each in own])
+        return sequences if trainer.train_dataloader.cut else trainer.split_into_micro_batches(sequences)
+
     steps = [groups for sequences in _first_steps(trainer) if (groups := split(sequences))]
     firsts, laters = [groups[0] for groups in steps], [group for groups in steps for group in groups[1:]]
     indexed = trainer.train_dataloader.steps
     if isinstance(indexed, IndexedSteps) and indexed.lengths is not None and len(steps) < trainer.state.max_steps:
-        (laters or firsts).append([indexed.example(int(indexed.lengths.argmax()), 0)])
+        (laters or firsts).append(split([[indexed.example(int(indexed.lengths.argmax()), 0)]])[0])
     groups = [max(candidates, key=cost) for candidates in (firsts, laters) if candidates]
     micro_batches = [trainer.make_micro_batch(group) for group in groups]
     local_batch = LocalBatch(
@@ -75,7 +79,7 @@ def find_workload(trainer: BaseTrainer) -> Workload:
 def count_tokens(trainer: BaseTrainer) -> int | None:
     """In the whole run, if the lengths are known. Epochs beyond the first few are taken to be like those."""
     steps, total = trainer.train_dataloader.steps, trainer.state.max_steps
-    if not isinstance(steps, IndexedSteps) or steps.lengths is None:
+    if not isinstance(steps, IndexedSteps) or steps.lengths is None or trainer.has_rollout:
         return None
     tokens = done = 0
     for epoch in range(EPOCHS_TO_COUNT):
@@ -90,7 +94,7 @@ def count_tokens(trainer: BaseTrainer) -> int | None:
 
 def _first_steps(trainer: BaseTrainer) -> Iterator[list[list[Example]]]:
     steps = trainer.train_dataloader.steps
-    budget = EXAMPLES_TO_SCAN if getattr(steps, "is_ours", False) else EXAMPLES_TO_LOAD
+    budget = EXAMPLES_TO_SCAN if getattr(steps, "is_ours", False) and not trainer.has_rollout else EXAMPLES_TO_LOAD
     starts = ({"epoch": epoch, "position": 0} for epoch in range(EPOCHS_TO_COUNT))
     epochs = (steps.local_sequences(start, 0, 1, trainer.train_dataloader.cut) for start in starts)
     for local in itertools.islice(itertools.chain.from_iterable(epochs), trainer.state.max_steps):

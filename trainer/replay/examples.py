@@ -27,7 +27,9 @@ def score_examples(trainer: BaseTrainer) -> list[ExampleLoss]:
     module.discard()
     loader.rewind()
     local = next(loader.steps.local_sequences(loader.position, 0, 1))
-    examples = [example for sequence in local.sequences for example in sequence]
+    examples, dummy = [example for sequence in local.sequences for example in sequence], local.dummy_example
+    if trainer.step.rolled_out is not None:
+        examples, dummy = trainer.step.rolled_out, trainer.step.dummy_example
     if isinstance(module, GlobalLossModule):
         return sorted(_score_together(trainer, examples), key=_worst_first)
     scores = []
@@ -36,7 +38,7 @@ def score_examples(trainer: BaseTrainer) -> list[ExampleLoss]:
             own = examples[number : number + 1]  # A rank that has run out takes a dummy, as in training.
             origins, lengths = [each.origin for each in own], [each.length for each in own]
             micro_batches = [trainer.make_micro_batch([each]) for each in own]
-            batch = LocalBatch(micro_batches, origins, lengths, copy.deepcopy(local.dummy_example), ends_epoch=False)
+            batch = LocalBatch(micro_batches, origins, lengths, copy.deepcopy(dummy), ends_epoch=False)
             step = Step(batch, trainer.step.number, dims, trainer.prepare)
             sums = Sums(dims)
             module.eval_step(step, trainer.compute_loss, sums)

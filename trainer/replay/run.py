@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -86,13 +87,14 @@ class ReplayRun(Run):
     def _as_stored(self, path: Path) -> Iterator[None]:
         """Hide from the checkpoint what a resume must not change but a replay may, and then reports."""
         args, stored = self.args, from_dict(read_about(path)["recipe"])
-        own = args.task, args.parallel, args.train.micro_batch_size, args.model.fast_path
+        own = args.task, args.parallel, args.train.micro_batch_size, args.model.fast_path, args.generation
         redirected = [key for key, value in args.task.items() if args.output_dir in str(value) and key in stored.task]
         args.task = args.task | {key: stored.task[key] for key in redirected}
         args.parallel = stored.parallel
         args.train.micro_batch_size = stored.train.micro_batch_size
         args.model.fast_path = stored.model.fast_path
+        args.generation = replace(args.generation, batch_size=stored.generation.batch_size)
         try:
             yield
         finally:
-            args.task, args.parallel, args.train.micro_batch_size, args.model.fast_path = own
+            args.task, args.parallel, args.train.micro_batch_size, args.model.fast_path, args.generation = own

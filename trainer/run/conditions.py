@@ -27,6 +27,8 @@ MEMORY_SETTINGS = (
     "train.keep_gathered",
     "train.compile",
     "model.fast_path",
+    "generation.batch_size",
+    "generation.keep_gathered",
 )
 """They change a step's memory and speed, and its result only by rounding."""
 STEP_SETTINGS = (
@@ -38,6 +40,10 @@ STEP_SETTINGS = (
     "eval.at_start",
     "eval.each_epoch",
     "logging.log_steps",
+    "generation.max_new_tokens",
+    "generation.min_new_tokens",
+    "generation.temperature",
+    "generation.top_p",
     *MEMORY_SETTINGS,
 )
 """With the optimizer's and the scheduler's: the keys that a resume may change and that can shape a step."""

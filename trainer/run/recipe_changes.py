@@ -24,11 +24,12 @@ SHAPE_RESULTS = (
     "scheduler",
     "ema",
     "eval",
+    "generation",
     "spike_guard",
     "callbacks",
     "checkpoint.load_path",
 )
-ONLY_FOR_STEPS = ("train", "optimizer", "scheduler", "ema", "eval", "spike_guard")
+ONLY_FOR_STEPS = ("train", "optimizer", "scheduler", "ema", "eval", "generation", "spike_guard")
 """The sections that change nothing once a run has ended."""
 
 

@@ -77,6 +77,10 @@ class Step:
         """Whether its update is left out. That is settled by `on_step_end`."""
         self.data_wait = local_batch.wait
         """Seconds that this rank waited for the loader."""
+        self.rollout_time = local_batch.rollout_time
+        """Seconds in which its prompts were turned into examples."""
+        self.rolled_out = local_batch.rolled_out
+        """This rank's examples, if a rollout has made them."""
         self.ends_epoch = local_batch.ends_epoch
         self.micro_batches = local_batch.micro_batches
         self.lengths = local_batch.lengths
@@ -84,7 +88,7 @@ class Step:
         self.origins = local_batch.origins
         """The file and line of this rank's examples."""
         self.own_targets = sum(micro.targets for micro in self.micro_batches)
-        self._dummy_example = local_batch.dummy_example
+        self.dummy_example = local_batch.dummy_example
         self._dummy: tuple[int, MicroBatch] | None = None
         self._prepare = prepare
 
@@ -118,7 +122,7 @@ class Step:
         if number < len(self.micro_batches):
             return self.micro_batches[number]
         if self._dummy is None or self._dummy[0] != number:
-            self._dummy = number, prepare_seeded(self._prepare, [[copy.deepcopy(self._dummy_example)]])[0]
+            self._dummy = number, prepare_seeded(self._prepare, [[copy.deepcopy(self.dummy_example)]])[0]
         return self._dummy[1]
 
     def batch_on_device(self, number: int) -> tuple[Batch, float]:

@@ -19,6 +19,7 @@ BUILT_IN = {
     "masked_lm": "trainer.tasks.masked_lm:MaskedLmTrainer",
     "image_classification": "trainer.tasks.image_classification:ImageClassificationTrainer",
     "embedding": "trainer.tasks.embedding:EmbeddingTrainer",
+    "grpo": "trainer.tasks.grpo:GrpoTrainer",
 }
 
 

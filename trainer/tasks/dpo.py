@@ -1,16 +1,15 @@
 """Direct preference optimisation: favour the chosen answer over the rejected one, more than a reference does."""
 
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
-from trainer import BaseTrainer, Batch, Example, Loss, ModelConfig, Row, Step, setting
+from trainer import BaseTrainer, Batch, Example, Loss, Row, Step, setting
 from trainer.forward import CausalForward, collate_tokens
 from trainer.tasks.pairs import FIELDS, SIDES, encode_pair
+from trainer.tasks.reference import as_reference, build_reference
 
 
 class DpoTrainer(BaseTrainer):
@@ -22,14 +21,7 @@ class DpoTrainer(BaseTrainer):
     forward: CausalForward
 
     def build_frozen_models(self) -> dict[str, nn.Module]:
-        if self.task.reference is None:
-            if self.lora and self.lora.starts_as_base:
-                return {}
-            return {"reference": self.empty_initial_model(AutoModelForCausalLM)}
-        reference = self.empty_model(AutoModelForCausalLM, ModelConfig(self.task.reference), "task.reference")
-        if reference.config.get_text_config().vocab_size != self.forward.vocabulary:
-            raise self.args.error("task.reference", "has another vocabulary than the model.")
-        return {"reference": reference}
+        return build_reference(self, self.task.reference)
 
     def passes_only_text(self) -> bool:
         return type(self).compute_loss is DpoTrainer.compute_loss
@@ -49,13 +41,8 @@ class DpoTrainer(BaseTrainer):
         def log_probs(forward: CausalForward) -> Tensor:
             return torch.cat([forward.log_probs(each) for each in batch["passes"]]).view(2, -1)
 
-        counting = self.forward.count_experts
-        self.forward.count_experts = False  # The reference's choices are no load on the experts.
-        with self.lora.switched_off() if self.lora and not self.frozen else torch.no_grad():
-            reference = log_probs(
-                cast(CausalForward, self.frozen["reference"].forward) if self.frozen else self.forward
-            )
-        self.forward.count_experts = counting
+        with as_reference(self) as forward:
+            reference = log_probs(forward)
         chosen, rejected = self.task.beta * (log_probs(self.forward) - reference)
         rewards = {"margin": chosen - rejected, "accuracy": chosen > rejected, "chosen": chosen, "rejected": rejected}
         metrics = {f"reward_{name}": values.sum() for name, values in rewards.items()}

@@ -22,9 +22,12 @@ MAX_PIXELS = 8192 * 8192
 MAX_ROW_PIXELS = 4 * MAX_PIXELS
 
 
-def read_conversation(row: Row) -> tuple[list[Message], list[str]]:
-    """Turns whose content is text and image parts, and each image in order, as a path or a `data:` address."""
-    messages = conversation_of(row)
+def read_conversation(row: Row, turns: list[Message] | None = None) -> tuple[list[Message], list[str]]:
+    """Turns whose content is text and image parts, and each image in order, as a path or a `data:` address.
+
+    They are the row's conversation, or else the `turns` that have been taken from it.
+    """
+    messages = conversation_of(row) if turns is None else turns
     listed = row.get("images") or row.get("image") or []
     listed = listed if isinstance(listed, list) else [listed]
     for message in messages:

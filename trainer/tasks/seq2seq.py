@@ -71,6 +71,11 @@ class Seq2SeqTrainer(BaseTrainer):
         fields, notes = {"input_ids": ids, "decoder_labels": labels}, frozenset({UNKNOWN_TOKENS} if is_lossy else ())
         return Example(fields, len(ids) + len(labels), cut or cut_labels, notes=notes)
 
+    def encode_prompt(self, row: Row) -> Example:
+        ids, _ = tokens_within(self.tokenizer, text_of(row, "prompt"), self.max_seq_len)
+        check_vocabulary(ids, self.model_config)
+        return Example({"input_ids": ids}, len(ids))
+
     def collate(self, examples: list[Example]) -> Batch:
         batch = super().collate(examples)
         batch["labels"] = batch.pop("decoder_labels")  # In an example, `labels` would be those of `input_ids`.

@@ -11,7 +11,17 @@ from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, BatchFeature, PreTrainedModel, ProcessorMixin
 
 from trainer import BaseTrainer, Batch, Example, Loss, Row, RowError, UserError, setting
-from trainer.data import IGNORE, Message, build_processor, chat_of, split_conversation, usable_part, workers_for_images
+from trainer.data import (
+    IGNORE,
+    Message,
+    build_processor,
+    chat_of,
+    read_prompt,
+    render_prompt,
+    split_conversation,
+    usable_part,
+    workers_for_images,
+)
 from trainer.forward import CausalForward, apply_activation_checkpointing, collate_tokens
 from trainer.tasks.images import count_images, open_images, read_conversation
 
@@ -93,6 +103,23 @@ class VisionLanguageTrainer(BaseTrainer):
             raise RowError(f"the images end at token {needed}, but data.max_seq_len is {limit}. {advice}")
         fields = {"input_ids": ids[:limit], "labels": labels[:limit], "text": text, "images": images}
         return Example(fields, min(len(ids), limit), len(ids) > limit, notes=frozenset(chat.notes))
+
+    def encode_prompt(self, row: Row) -> Example:
+        turns, images = read_conversation(row, read_prompt(row))
+        text = render_prompt(row, turns, self.tokenizer, self.args.data.chat_template_kwargs)
+        ids = self._process([text], [images])["input_ids"][0]
+        if len(ids) >= self.max_seq_len:
+            raise RowError(
+                f"the prompt has {len(ids):,} tokens, but data.max_seq_len is {self.max_seq_len:,}. Raise it."
+            )
+        return Example({"input_ids": ids, **({"text": text, "images": images} if images else {})}, len(ids))
+
+    def prompt_inputs(self, prompts: list[Example]) -> Batch:
+        if "images" not in prompts[0]:
+            return {}
+        texts, images = ([prompt[name] for prompt in prompts] for name in ("text", "images"))
+        inputs = self._process(texts, images, [prompt.origin for prompt in prompts], return_tensors="pt")
+        return {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
 
     def encoding_settings(self) -> dict[str, object]:
         return {**super().encoding_settings(), "code": Path(inspect.getfile(read_conversation)).read_text("utf-8")}
