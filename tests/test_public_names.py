@@ -21,7 +21,7 @@ from trainer import BaseTrainer, ModelConfig
 ROOT = Path(__file__).parents[1]
 NOT_ATTRIBUTES = ("trainer.data", "trainer.py", "trainer.should_stop")
 """A package, a file, and Lightning's."""
-PACKAGES = ["trainer", "callbacks", "trainer.data", "trainer.forward"]
+PACKAGES = ["trainer", "callbacks", "trainer.data", "trainer.forward", "trainer.generation"]
 TABLE = (ROOT / "docs" / "code.md").read_text().partition("| import from |")[2]
 
 

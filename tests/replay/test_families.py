@@ -3,6 +3,7 @@
 import pytest
 
 from examples import own_model
+from tests.generation.inputs import HERE
 from tests.ranks import run_on_ranks
 from tests.replay.replaying import replay
 from tests.runs import At, recipe
@@ -20,6 +21,7 @@ CASES = {
     "classifier": dict(trainer="sequence_classification", model="bert", data__columns={"text": "prompt"}),
     "distillation": dict(trainer="distillation"),
     "dpo": dict(trainer="dpo"),
+    "grpo": dict(trainer="grpo", task__rewards={"n": f"{HERE}:length"}, generation__max_new_tokens=6),
     "vision": dict(trainer="vision_language", model="idefics3", data="pictured.jsonl", data__max_seq_len=256),
     "own_model": dict(trainer=f"{own_model.__file__}:ConvTrainer", model=None),
 }

@@ -1,0 +1,230 @@
+"""GRPO against TRL, and what it says about its rewards."""
+
+import asyncio
+import math
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from callbacks import Callback
+from tests.generation.inputs import END, GRPO, HERE, byte_sum, greedy_ids, length, trainer_for
+from tests.runs import PLAIN_SGD, lines
+from tests.tasks.inputs import new_tokenizer
+from trainer import UserError
+from trainer.data import IGNORE
+
+OWN = __name__
+
+
+class Watch(Callback):
+    def __init__(self):
+        self.steps = []
+
+    def on_step_begin(self, state, **kwargs):
+        self.steps.append({"examples": self.trainer.step.rolled_out})
+
+    def on_pre_optimizer_step(self, state, *, loss, **kwargs):
+        weights = dict(self.trainer.model.named_parameters())
+        self.steps[-1]["weights"] = {name: each.detach().clone() for name, each in weights.items()}
+        self.steps[-1]["gradients"] = {name: each.grad.clone() for name, each in weights.items() if each.requires_grad}
+
+
+def completion_of(example):
+    return example["labels"][example["labels"] != IGNORE].tolist()
+
+
+def trl_step(folder, rows, step, scratch, lora, **settings):
+    """TRL's own rewards, advantages and loss for our completions, at our weights."""
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import GRPOConfig, GRPOTrainer
+
+    def text_length(completions, **columns):
+        return length([turns[0]["content"] for turns in completions])
+
+    class Given(GRPOTrainer):
+        def _generate_single_turn(self, prompt_ids, *args, **kwargs):
+            completions = [completion_of(each) for each in step["examples"]]
+            ours = [each["input_ids"].tolist() for each in step["examples"]]
+            assert [prompt + own for prompt, own in zip(prompt_ids, completions, strict=True)] == ours
+            return completions, *super()._generate_single_turn(prompt_ids, *args, **kwargs)[1:]
+
+    batch = [
+        {"prompt": [{"role": "user", "content": row["prompt"]}], "lucky_number": row["Lucky Number"]} for row in rows
+    ]
+    sizes = dict(num_generations=4, per_device_train_batch_size=4 * len(rows), max_completion_length=6)
+    config = GRPOConfig(scratch, use_cpu=True, bf16=False, reward_weights=[1, 0.1], report_to=[], **sizes, **settings)
+    adapters = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear") if lora else None
+    trl = Given(str(folder), [byte_sum, text_length], config, Dataset.from_list(batch), peft_config=adapters)
+    theirs = {name.removeprefix("base_model.model."): each for name, each in trl.model.named_parameters()}
+    with torch.no_grad():
+        for name, weight in step["weights"].items():
+            theirs[name].copy_(weight)
+    trl.model.train()
+    trl.current_gradient_accumulation_steps = 1
+    loss = trl.compute_loss(trl.model, trl._generate_and_score_completions([row for row in batch for _ in range(4)]))
+    loss.backward()
+    figures = {name: values[-1] for name, values in trl._metrics["train"].items()}
+    return loss.item(), {name: theirs[name].grad for name in step["gradients"]}, figures
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("beta", "temperature", "scaled", "lora"), [(0, 1, True, False), (0.5, 0.7, True, False), (0.5, 1.3, False, True)]
+)
+def test_the_loss_and_its_gradients_are_those_of_trl(home, tmp_path, beta, temperature, scaled, lora):
+    own = dict(task__beta=beta, task__scale_rewards=scaled, generation__temperature=temperature, **PLAIN_SGD)
+    own |= dict(train__max_steps=2, train__micro_batch_size=5, model__lora={} if lora else None)
+    trainer_for(tmp_path / "run", home, callbacks=[watch := Watch()], **GRPO, **own).train()
+    settings = dict(beta=beta, temperature=temperature, scale_rewards="group" if scaled else "none")
+    rows, step = lines(home / "prompts.jsonl")[3:6], watch.steps[1]  # The policy has left the reference by then.
+    loss, gradients, figures = trl_step(home / "policy", rows, step, tmp_path / "trl", lora, **settings)
+
+    record = lines(tmp_path / "run/metrics.jsonl")[1]
+    assert abs(loss) > 1e-3 and record["loss"] == pytest.approx(loss, abs=1e-5)
+    torch.testing.assert_close(step["gradients"], gradients, atol=1e-5, rtol=0)
+    names = {"reward": "reward", "entropy": "entropy", "completion_length": "completions/mean_length"}
+    names |= {"zero_std_ratio": "frac_reward_zero_std", "reward/sum": "rewards/byte_sum/mean"} | (
+        {"kl": "kl"} if beta else {}
+    )
+    assert {name: record[name] for name in names} == pytest.approx({a: figures[b] for a, b in names.items()}, abs=1e-5)
+
+
+def only_for_odd(completions, lucky_number):
+    return [None if number % 2 == 0 else 3.0 for number in lucky_number]
+
+
+async def later(completions, trainer_state, **columns):
+    await asyncio.sleep(0)
+    return torch.full((len(completions),), float(trainer_state.global_step))
+
+
+def test_the_record_counts_completions_and_a_groups_prompt_is_computed_once(home, tmp_path):
+    rewards = {"odd": f"{OWN}:only_for_odd", "later": f"{OWN}:later"}
+    own = dict(task__rewards=rewards, task__reward_weights={"odd": 2}, train__max_steps=2, data__shuffle=False)
+    own |= dict(data__eval=home / "prompts.jsonl", eval__metrics={"sum": f"{HERE}:byte_sum"})
+    trainer, seen = trainer_for(tmp_path, home, callbacks=[watch := Watch()], **GRPO | own), []
+    embeddings = trainer.model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda _, args, out: seen.append(args[0].numel()) if out.requires_grad else None)
+    trainer.train()
+
+    examples, record = watch.steps[1]["examples"], lines(tmp_path / "metrics.jsonl")[1]
+    answers, ends = [completion_of(each) for each in examples], {END, *range(0, 256, 20)}
+    assert not any(ends.intersection(ids[:-1]) for ids in answers)
+    expected = {"reward": 1 + 6 * 2 / 3, "reward/odd": 3, "reward/later": 1, "zero_std_ratio": 1, "grad_norm": 0}
+    expected["completion_length"] = sum(map(len, answers)) / 12
+    expected["truncated_ratio"] = sum(ids[-1] not in ends for ids in answers) / 12
+    rows = lines(home / "prompts.jsonl")
+    expected["eval/sum"] = sum(byte_sum(greedy_ids(home / "policy", [r["prompt"] for r in rows]), range(7))) / 7
+    expected["eval/reward"] = 2 + 6 * 3 / 7
+    assert {name: record[name] for name in expected} == pytest.approx(expected)
+    assert 0 < expected["truncated_ratio"] < 1 and record["rollout_time"] < record["step_time"]
+    prompts = sum(each.length - len(completion_of(each)) for each in examples[::4])
+    assert len(seen) == 2 and seen[1] <= prompts + sum(map(len, answers))
+
+
+def raises(completions, lucky_number):
+    return [1 / (number - 2) for number in lucky_number]
+
+
+def gives_nan(completions, lucky_number):
+    return [math.nan if number == 2 else 0 for number in lucky_number]
+
+
+def gives_too_few(completions, lucky_number):
+    return [0] * (1 if lucky_number[0] == 2 else len(completions))
+
+
+def gives_text(completions, lucky_number):
+    return ["1" if number == 2 else 0 for number in lucky_number]
+
+
+async def raises_later(completions, lucky_number):
+    return raises(completions, lucky_number)
+
+
+@pytest.mark.parametrize(
+    ("function", "says"),
+    [
+        ("raises", r"raised ZeroDivisionError.*test_grpo.py:\d+, on the row"),
+        ("raises_later", r"raised ZeroDivisionError.*test_grpo.py:\d+, on the row"),
+        ("gives_nan", "returned nan for the completion .* of"),
+        ("gives_text", "returned '1' for the completion .* of"),
+        ("gives_too_few", r"returned 1 value\(s\) for the 4 completion\(s\) of"),
+    ],
+)
+def test_a_faulty_reward_is_named_with_its_row(home, tmp_path, function, says):
+    own = dict(task__rewards={"mine": f"{OWN}:{function}"}, task__reward_weights={}, data__shuffle=False)
+    with pytest.raises(UserError, match=f"task.rewards.mine {says} \\S*prompts.jsonl:3"):
+        trainer_for(tmp_path, home, **GRPO | own).train()
+
+
+def wants_a_solution(completions, solution, **columns):
+    raise AssertionError("It must not be called.")
+
+
+@pytest.mark.parametrize(
+    ("changes", "says"),
+    [
+        (dict(task__rewards={}, task__reward_weights={}), "task.rewards is empty"),
+        (dict(task__reward_weights={"lenght": 1}), "task.reward_weights.lenght .* sum, length"),
+        (dict(task__rewards={"length": f"{OWN}:wants_a_solution"}), "takes `solution`, but .*completion, lucky_number"),
+        (dict(task__rewards={"length": "exact_mach"}), "must be exact_match, path/file.py:function"),
+        (dict(task__rewards={"length": {"_target_": "exact_match", "pattern": "("}}), "cannot score .*:1: missing \\)"),
+        (dict(task__rewards={"length": {"_target_": "exact_match", "regex": "a"}}), "regex is no argument.*pattern"),
+        (dict(generation__temperature=0), "generation.temperature is 0"),
+        (dict(generation__max_new_tokens=60), "prompts.jsonl:1: the prompt's .* do not fit in data.max_seq_len"),
+        (dict(data__packing=True), "data.packing is true"),
+        (dict(task__reference="other"), "task.beta is 0"),
+    ],
+)
+def test_a_mistake_is_told_before_the_model_is_built(home, tmp_path, monkeypatch, changes, says):
+    monkeypatch.delattr("trainer.base.BaseTrainer.build_model")
+    with pytest.raises(UserError, match=says):
+        trainer_for(tmp_path, home, **GRPO | changes)
+
+
+def save_reward_model(folder, home, **config):
+    """With another chat template than the policy's."""
+    torch.manual_seed(1)
+    AutoModelForSequenceClassification.from_pretrained(home / "policy", **config).save_pretrained(folder)
+    new_tokenizer("{% for m in messages %}[{{ m.role }}]{{ m.content }}.{% endfor %}").save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("pad_token_id", [None, 257])
+def test_a_reward_model_scores_each_answer_as_it_does_alone(home, tmp_path, pad_token_id):
+    judge = save_reward_model(tmp_path / "judge", home, num_labels=1, pad_token_id=pad_token_id)
+    own = dict(task__reward_model=judge, task__reward_weights={"model": 2}, task__rewards={}, train__max_steps=2)
+    trainer_for(tmp_path / "run", home, **GRPO | own).train()
+    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(judge), AutoTokenizer.from_pretrained(judge)
+    samples = lines(tmp_path / "run/samples.jsonl")
+    assert len(samples) == 8
+    for sample in samples:
+        turns = [{"role": "user", "content": sample["prompt"]}, {"role": "assistant", "content": sample["completion"]}]
+        score = model(**tokenizer.apply_chat_template(turns, return_tensors="pt")).logits.item()
+        assert (sample["reward/model"], sample["reward"]) == pytest.approx((score, 2 * score), abs=1e-5)
+
+
+def test_a_model_that_was_not_trained_to_reward_is_refused(home, tmp_path):
+    classifier = save_reward_model(tmp_path / "classifier", home, num_labels=3)
+    for number, (judge, says) in enumerate([(classifier, "has 3 outputs"), (home / "policy", "trainer: reward_model")]):
+        with pytest.raises(UserError, match=f"task.reward_model .*{says}"):
+            trainer_for(tmp_path / str(number), home, **GRPO, task__reward_model=judge).train()
+
+
+@pytest.mark.slow
+def test_qlora_takes_the_steps_of_lora_on_the_same_rounded_weights(home, tmp_path):
+    from tests.model.qlora import rounded_to_nf4
+
+    shutil.copytree(home / "policy", tmp_path / "rounded")
+    rounded_to_nf4(model := AutoModelForCausalLM.from_pretrained(home / "policy"))
+    model.save_pretrained(tmp_path / "rounded")
+    own, steps = dict(task__beta=0.5, model__lora={}, train__max_steps=3, **PLAIN_SGD), []
+    for name, source, quantize in (("4-bit", "policy", "nf4"), ("dense", tmp_path / "rounded", None)):
+        trainer_for(tmp_path / name, home, source, [watch := Watch()], model__quantize=quantize, **GRPO, **own).train()
+        steps.append([([completion_of(each) for each in step["examples"]], step["gradients"]) for step in watch.steps])
+    torch.testing.assert_close(*steps, atol=1e-5, rtol=0)
+    assert lines(tmp_path / "4-bit/metrics.jsonl")[-1]["kl"] > 0
