@@ -311,11 +311,15 @@ def test_two_ranks_hold_half_of_the_same_bytes_and_match_the_plain_loop(home, tr
 
 
 @pytest.mark.slow
-def test_a_compiled_model_matches_too(home, trained, tmp_path):
+def test_layers_share_one_compiled_graph_that_gives_the_same_results():
     with counted_graphs() as graphs:
-        ours = run(home, "qwen3", name=tmp_path, train__compile=True, train__activation_checkpointing=True)
-    assert any("dequantize_4bit" in graph.print_readable(False) for graph in graphs)
-    assert_same_run(ours, reference(home / "qwen3", ours["start"]))
+        compiled = torch.compile(lambda layer, inputs: layer(inputs), fullgraph=True)
+        for layer in (torch.nn.Linear(33, 7), torch.nn.Linear(33, 7)):
+            quantize([(layer, "weight")], torch.float32)
+            inputs = torch.linspace(-1, 1, 330).view(10, 33).requires_grad_()
+            outputs = compiled(layer, inputs), torch.nn.functional.linear(inputs, layer.weight, layer.bias)
+            torch.testing.assert_close(*((each, torch.autograd.grad(each.square().sum(), inputs)) for each in outputs))
+    assert len(graphs) == 1
 
 
 def test_it_generates_as_transformers_calls_it_and_with_its_adapters_off(home, tmp_path):
