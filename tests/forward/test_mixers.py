@@ -3,8 +3,10 @@
 import copy
 import functools
 import itertools
+import logging
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import peft
 import pytest
@@ -83,6 +85,14 @@ def test_a_mixer_that_loses_its_mask_later_is_an_error_and_not_a_leak():
         assert_trains_like(build("convolution"), model, forward)
 
 
+def test_rounding_does_not_send_a_small_qwen3_5_to_the_padded_path():
+    sizes = dict(hidden_size=1024, num_attention_heads=8, num_key_value_heads=2, linear_num_value_heads=16)
+    config = AutoConfig.for_model("qwen3_5_text", **sizes, num_hidden_layers=4, tie_word_embeddings=True)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    assert choose_path(model, MAX_SEQ_LEN, fast=True).reasons == []
+
+
 def test_only_a_hybrids_attention_layers_count_flops_by_the_square():
     count = FlopCounter(build("qwen3_5"))
     assert count([20], 0) - count([10, 10], 0) == (400 - 200) * 3 * 2 * 2 * 4 * 16
@@ -122,6 +132,15 @@ def test_the_check_finds_a_leak_beside_the_scans(size, in_training, monkeypatch)
     assert mixers.is_mixer(model.model.layers[0].conv)
     monkeypatch.setattr(lfm2.Lfm2ShortConv, "forward", forward)
     assert reasons(model).endswith("its results change" if in_training else "its examples see each other")
+
+
+def test_a_hybrid_that_leaks_is_padded_trains_right_and_says_why(monkeypatch):
+    monkeypatch.setattr(scans, "_with_gaps", lambda call, _, tokens: call(tokens[0][None])[0])
+    model = build("qwen3_5")
+    with mock.patch.object(logging.getLogger("surefoot"), "info") as info:
+        forward = CausalForward(model, max_seq_len=MAX_SEQ_LEN)
+    info.assert_called_with("Forward pass: padded, chunked loss (without padding its results change).")
+    assert_trains_like(build("qwen3_5"), model, forward)
 
 
 def test_the_check_reaches_a_kind_of_layer_that_comes_only_at_the_end(monkeypatch):

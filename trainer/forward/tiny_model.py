@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from trainer.forward.mixers import is_mixer
 from trainer.forward.packing import layer_types
 
 VOCABULARY = 64
@@ -32,6 +33,8 @@ KEY_HEADS = r"num_(key_value|kv)_heads"
 MIXER_HEADS = r"mamba_(n|num)_heads|n_mamba_heads"
 CENTRED = ("dt_bias", "dt_proj.bias", "sinks")
 """Far below zero, these would shut a state or a sink out."""
+MIXER_EPSILON = 1e-3
+"""A delta rule's output can be near zero. At the usual 1e-6, the norm after it would blow rounding up into a fault."""
 
 
 def build_tiny_model(model: PreTrainedModel, attention: str) -> PreTrainedModel:
@@ -64,6 +67,10 @@ def _build(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
             parameter.normal_(std=parameter.shape[-1] ** -0.5)
         else:
             parameter.add_(torch.randn_like(parameter), alpha=0.2)  # Biases and gates often start at zero.
+    for mixer in filter(is_mixer, tiny_model.modules()):
+        for layer in mixer.modules():
+            for name in vars(layer).keys() & {"eps", "variance_epsilon"}:
+                setattr(layer, name, MIXER_EPSILON)
     generates = config.is_encoder_decoder and tiny_model.can_generate()
     # The classifiers among encoder-decoders refuse a text with no end.
     token = config.eos_token_id if config.is_encoder_decoder and not generates else 1
