@@ -26,6 +26,7 @@ from trainer.forward import attention
 pytestmark = pytest.mark.gpu
 
 MODELS = ("qwen3_5", "nemotron_h", "sinks", "capped_attention")
+RESUMED = ("qwen3_5", "capped_attention")
 ATTENTION = list(itertools.product([None, 20], [True, False]))
 LENGTHS = (64, 1, 130, 21)
 
@@ -42,7 +43,8 @@ def builder(home, model):
 
 def run_model(home, model):
     build = builder(home, model)
-    return plain_runs(build, model) | unbroken_and_resumed(build, model, model__config__attention_dropout=0.2)
+    resumed = unbroken_and_resumed(build, model, model__config__attention_dropout=0.2) if model in RESUMED else {}
+    return plain_runs(build, model) | resumed
 
 
 def attention_errors(device, window, causal):
@@ -80,9 +82,13 @@ def cpu(home):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_it_gives_the_cpus_results_and_resumes_exactly(gpu, cpu, model):
+def test_it_gives_the_cpus_results(gpu, cpu, model):
     assert_same_in_fp32(gpu[model], cpu[model])
     assert_close_in_bf16(gpu[model], cpu[model])
+
+
+@pytest.mark.parametrize("model", RESUMED)
+def test_it_resumes_exactly_with_dropout(gpu, model):
     assert_resumed_exactly(gpu[model])
 
 

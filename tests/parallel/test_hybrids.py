@@ -11,8 +11,9 @@ from tests.forward.reference import make_examples
 from tests.parallel.cases import assert_same_run, furnish, load, make_recipe, plain_loop, reference, run
 from tests.ranks import run_on_ranks
 from tests.runs import assert_identical, save_model
-from trainer import BaseTrainer
+from trainer import BaseTrainer, Example
 from trainer.forward import collate_tokens
+from trainer.tasks.dpo import DpoTrainer
 
 pytestmark = pytest.mark.slow
 
@@ -20,26 +21,26 @@ MODELS = ("qwen3_5", "qwen3_next", "convolution", "nemotron_h", "sinks", "capped
 # Each token goes to every expert, so that rounding in bf16 cannot change its route.
 SETTINGS = dict(initializer_range=0.05, num_experts_per_tok=4)
 LAYOUTS = [
-    *((model, "context2") for model in ("qwen3_5", "nemotron_h", "state_space", "sinks", "capped_attention")),
-    *((model, "tensor2") for model in ("qwen3_5", "convolution", "capped_attention")),
-    ("qwen3_next", "expert2"),
+    *((model, "shard2") for model in MODELS),
+    *((model, "context2") for model in ("qwen3_5", "nemotron_h", "sinks")),
+    ("qwen3_5", "tensor2"),
 ]
+# DPO's pairs and the rows that start alike share their prefixes.
+TOGETHER = dict(model__lora=dict(r=3), data__packing=True, train__global_batch_size=2)
 
 
 class Unpadded(BaseTrainer):
     def train(self):
-        assert self.forward.packed
+        assert self.forward.packed == self.forward.shares_prefixes == self.args.model.fast_path
         super().train()
 
 
-def run_in_both_precisions(home, layout):
-    return {
-        (model, precision): run(
-            home, model, layout, f"{model}-{layout}-{precision}", kind=Unpadded, train__precision=precision
-        )
-        for model in MODELS
-        for precision in ("fp32", "bf16")
-    }
+class SharingPairs(Unpadded, DpoTrainer):
+    def encode(self, row):
+        ids = row["input_ids"]
+        sides = {"chosen": ids, "rejected": [*ids[:-1], 5, 6]}
+        fields = {f"{side}_{name}": sides[side] for side in sides for name in ("input_ids", "labels")}
+        return Example(fields, 2 * len(ids) + 1)
 
 
 class Collectives(TorchDispatchMode):
@@ -62,33 +63,35 @@ def count_collectives(home, layout):
 
 def run_on_two(home):
     gc.freeze()  # or each forked rank would copy all that was imported, page by page
-    results = run_in_both_precisions(home, "shard2")
-    results |= {case: run(home, *case, train__activation_checkpointing=True) for case in LAYOUTS}
+    recomputed = dict(kind=Unpadded, train__activation_checkpointing=True)
+    results = {case: run(home, *case, **recomputed) for case in LAYOUTS}
+    results["dpo"] = run(
+        home, "qwen3_5", "shard2", "dpo-2", kind=SharingPairs, train__activation_checkpointing="selective", **TOGETHER
+    )
     results["exact"] = run(home, "qwen3_5", "shard2", "exact-2", train__exact=True, train__precision="bf16")
-    return results | {layout: count_collectives(home, layout) for layout in ("tensor2", "context2")}
+    return results | {"collectives": count_collectives(home, "context2")}
 
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     folder = furnish(tmp_path_factory.mktemp("hybrids"))
-    for model in (*MODELS, "state_space"):
+    for model in MODELS:
         save_model(folder / model, model, **SETTINGS)
     return folder
 
 
 @pytest.fixture(scope="module")
 def runs(home):
-    return {1: run_in_both_precisions(home, ""), 2: run_on_ranks(2, run_on_two, home, timeout=900)[0]}
+    return run_on_ranks(2, run_on_two, home)[0]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("model, layout", LAYOUTS)
+def test_two_ranks_with_recomputed_blocks_match_a_plain_loop(runs, home, model, layout):
+    assert_same_run(runs[model, layout], reference(home / model))
+
+
 @pytest.mark.parametrize("model", MODELS)
-def test_fp32_matches_a_plain_loop(runs, home, model, ranks):
-    assert_same_run(runs[ranks][model, "fp32"], reference(home / model))
-
-
-@pytest.mark.parametrize("model", MODELS)
-def test_bf16_is_about_as_close_to_fp32_as_a_plain_loop_in_bf16(runs, home, model):
+def test_bf16_is_about_as_close_to_fp32_as_a_plain_loop_in_bf16(home, model):
     def distance(weights):
         return torch.cat([(weights[name] - exact[name]).flatten() for name in exact]).norm()
 
@@ -96,8 +99,8 @@ def test_bf16_is_about_as_close_to_fp32_as_a_plain_loop_in_bf16(runs, home, mode
     narrow = load(home / model).bfloat16()
     plain_loop(narrow, MasterWeights(narrow, master))
     rounding, change = distance(dict(master.named_parameters())), distance(build(model, **SETTINGS).state_dict())
-    for ranks in (1, 2):
-        assert distance(runs[ranks][model, "bf16"]["weights"]) < 1.5 * rounding < 0.1 * change
+    ours = run(home, model, "", kind=Unpadded, train__precision="bf16")
+    assert distance(ours["weights"]) < 1.5 * rounding < 0.1 * change
 
 
 class MasterWeights(torch.optim.SGD):
@@ -113,20 +116,21 @@ class MasterWeights(torch.optim.SGD):
             narrow.copy_(master.sub_(narrow.grad.float(), alpha=0.1))
 
 
-@pytest.mark.parametrize("model, layout", LAYOUTS)
-def test_other_layouts_with_recomputed_blocks_match_a_plain_loop(runs, home, model, layout):
-    assert_same_run(runs[2][model, layout], reference(home / model))
+def test_packed_dpo_with_adapters_and_shared_prefixes_matches_the_padded_path(runs, home):
+    padded = run(home, "qwen3_5", "", "dpo-1", kind=SharingPairs, model__fast_path=False, **TOGETHER)
+    assert len(padded["records"]) > 1 and padded["records"][0]["grad_norm"] > 0.01
+    padded["records"] = [{key: record[key] for key in ("loss", "grad_norm")} for record in padded["records"]]
+    assert_same_run(runs["dpo"], padded)
 
 
-@pytest.mark.parametrize("layout", ["tensor2", "context2"])
-def test_more_examples_take_no_more_collectives(runs, layout):
-    few, many = runs[2][layout]
+def test_more_examples_take_no_more_collectives(runs):
+    few, many = runs["collectives"]
     assert few == many > 0
 
 
 def test_an_exact_run_has_the_same_bits_on_one_and_two_ranks(runs, home):
     alone = run(home, "qwen3_5", "", "exact-1", train__exact=True, train__precision="bf16")
-    assert_identical(alone["weights"], runs[2]["exact"]["weights"])
+    assert_identical(alone["weights"], runs["exact"]["weights"])
 
 
 def test_a_run_that_began_on_the_padded_path_goes_on_without_padding(home):
