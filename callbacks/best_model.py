@@ -36,6 +36,7 @@ class BestModel(ResultWriter):
         }
         self.stored_held_out: dict[str, str | None] | None = self.held_out
         """What the checkpoint's best was scored on. Release 1 did not say."""
+        self.scoring = self._describe_scoring()
         self.changed: str | None = None
         """What makes the checkpoint's best value unfit to compare with."""
         self.source: Path | None = None
@@ -119,12 +120,25 @@ class BestModel(ResultWriter):
         return False
 
     def state_dict(self) -> StateDict:
-        watching = [self.metric, self.greater]
-        return {"watching": watching, "held_out": self.held_out, "best": self.best, "waited": self.waited}
+        criterion = {"watching": [self.metric, self.greater], "held_out": self.held_out, "scoring": self.scoring}
+        return {**criterion, "best": self.best, "waited": self.waited}
 
     def load_state_dict(self, state: StateDict) -> None:
         self.best, self.waited, self.stored_held_out = state["best"], state["waited"], state.get("held_out")
         self.changed = None if state["watching"] == [self.metric, self.greater] else "What counts as best"
+        if not self.changed and state.get("scoring") != self.scoring:
+            self.changed = "How answers are written or scored"
+
+    def _describe_scoring(self) -> StateDict | None:
+        """What the recipe says of a metric of answers. Where the function's file lies plays no part."""
+        args = self.trainer.args
+        names = [name for name in args.eval.metrics if self.metric.endswith(f"/{name}")]
+        if not names and not self.trainer.has_rollout:
+            return None
+        entry = args.eval.metrics[max(names, key=len)] if names else None
+        options = dict(entry) if isinstance(entry, dict) else {"_target_": entry}
+        options["_target_"] = str(options.get("_target_")).rpartition(":")[2]
+        return {"metric": options, "lengths": [args.generation.min_new_tokens, args.generation.max_new_tokens]}
 
     def _has_other_data(self, changes: Changes) -> bool:
         if self.stored_held_out is None:

@@ -624,7 +624,7 @@ class BaseTrainer:
         with self.run.supervised():  # Locks the folder, turns signals into requests, and ends all ranks if one fails.
             self._resume()
             micro_batch_size = 1 if self.one_at_a_time else self.args.train.micro_batch_size
-            if not self.run.begin(micro_batch_size, self._micro_batch_tokens, self.speed_unit):
+            if not self.run.begin(micro_batch_size, self._micro_batch_tokens, self.speed_unit, self.has_rollout):
                 return  # It had ended already.
             self._train_epoch()
             while not self.run.reason_to_end():

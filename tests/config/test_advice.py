@@ -30,6 +30,9 @@ def test_an_unknown_key_is_told_with_its_file_line_and_nearest_key():
         ("optimizer.alpha", "Here you can set: name, lr"),
         ("data.group", "Here you can set: train, eval"),
         ("logging.project", "Did you mean wandb.project?"),
+        ("train.max_completion_length", "Did you mean generation.max_new_tokens?"),
+        ("generation.max_length", "Did you mean generation.max_new_tokens?"),
+        ("train.num_generations", "set task.group_size"),
         ("debug.zzz", "Here you can set: check_nan_inf"),
     ],
 )

@@ -186,6 +186,35 @@ def test_a_mistake_is_told_before_the_model_is_built(home, tmp_path, monkeypatch
         trainer_for(tmp_path, home, **GRPO | changes)
 
 
+REWARD_FILE = """
+import functools
+from tests.generation.inputs import byte_sum
+reward = functools.partial(byte_sum)
+"""
+
+
+@pytest.mark.parametrize("entry", [str, lambda target: {"_target_": target}])
+def test_a_rewards_file_may_move_or_be_edited_but_not_both_at_once(home, tmp_path, caplog, entry):
+    def run(target, stop=None):
+        own = dict(task__rewards={"v1.0": entry(f"{tmp_path}/{target}")}, task__reward_weights={})
+        trainer_for(tmp_path / "run", home, train__max_steps=3, train__stop_after_steps=stop, **GRPO | own).train()
+
+    (tmp_path / "own.py").write_text(REWARD_FILE)
+    run("own.py:reward", stop=1)
+    (tmp_path / "own.py").rename(tmp_path / "moved.py")
+    (tmp_path / "other.py").write_text(REWARD_FILE + "# another\n")
+    with pytest.raises(UserError, match="had other code"):
+        run("other.py:reward")
+    with pytest.raises(UserError, match=r"task\.rewards.* was trained with"):
+        run("moved.py:byte_sum")
+    run("moved.py:reward", stop=2)
+    assert "has been edited" not in caplog.text
+    (tmp_path / "moved.py").write_text(REWARD_FILE + "# edited\n")
+    run("moved.py:reward")
+    assert "moved.py has been edited since" in caplog.text
+    assert [record["step"] for record in lines(tmp_path / "run/metrics.jsonl")] == [1, 2, 3]
+
+
 def save_reward_model(folder, home, **config):
     """With another chat template than the policy's."""
     torch.manual_seed(1)

@@ -74,6 +74,22 @@ def test_each_set_has_its_own_mean_and_all_have_one_together(home, tmp_path):
     assert [metrics[f"eval/{name}"] for name in ("one/em", "three/em", "em")] == [1 / 3, 3 / 5, 4 / 8]
 
 
+def test_the_best_starts_afresh_when_answers_are_scored_in_another_way(home, tmp_path):
+    def best_step(stop, scale=1, **changes):
+        metric = {"_target_": f"{__name__}:falling", "scale": scale}
+        own = dict(data__eval=home / "prompts.jsonl", eval__metrics={"mine": metric}, eval__best_metric="mine")
+        own |= dict(eval__eval_steps=1, train__max_steps=9, train__stop_after_steps=stop, **changes)
+        trainer_for(tmp_path, home, **own).train()
+        return json.loads((tmp_path / "best/best.json").read_text())["step"]
+
+    assert [best_step(1), best_step(2), best_step(3, scale=2)] == [1, 1, 3]
+    assert best_step(4, scale=2, generation__max_new_tokens=2) == 4
+
+
+def falling(completions, trainer_state, scale):
+    return [-scale * trainer_state.global_step] * len(completions)
+
+
 def test_the_rows_that_are_held_out_are_the_ones_that_are_answered(home, tmp_path):
     trainer = trainer_for(tmp_path, home, data__eval_fraction=0.4, eval__metrics={"em": "exact_match"})
     trainer.train()

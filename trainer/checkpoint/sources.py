@@ -1,4 +1,4 @@
-"""What a run takes from outside itself: the source model, frozen models, and the user's classes.
+"""What a run takes from outside itself: the source model, frozen models, and the user's code.
 
 A checkpoint knows each by its content, so a resume accepts the same thing from any place, and no other.
 """
@@ -20,7 +20,8 @@ from trainer.checkpoint.changes import START_ANEW, Changes, check_changed_exampl
 from trainer.checkpoint.lineage import read_lineage
 from trainer.checkpoint.places import describe_places
 from trainer.checkpoint.provenance import Provenance
-from trainer.config import ModelConfig, Recipe, import_target
+from trainer.config import ModelConfig, Recipe, from_dict, import_target
+from trainer.config.functions import REWARDS, named_functions
 from trainer.data.tokenizer import text_tokenizer
 from trainer.errors import UserError
 from trainer.model.config import stored_config
@@ -90,8 +91,11 @@ class Sources:
                 moved[f"task.{key}"] = old["task"].get(key), value
         targets = {"trainer": (old["trainer"], args.trainer)}
         targets["optimizer.name"] = old["optimizer"]["name"], args.optimizer.name
+        if rewards := named_functions(args, REWARDS):
+            earlier = named_functions(from_dict(old), REWARDS)
+            targets |= {key: (earlier[key], now) for key, now in rewards.items() if key in earlier}
         for key, (before, now) in targets.items():
-            if key in self.code and self._is_same_class(key, before, now, about, folder):
+            if key in self.code and self._is_same_code(key, before, now, about, folder):
                 moved[key] = before, now
         return {key: values for key, values in moved.items() if values[0] != values[1]}
 
@@ -133,7 +137,7 @@ class Sources:
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).get_vocab() == ours.get_vocab()
         return False
 
-    def _is_same_class(self, key: str, before: str, now: str, about: About, folder: Path) -> bool:
+    def _is_same_code(self, key: str, before: str, now: str, about: About, folder: Path) -> bool:
         (old_file, _, old_name), (new_file, _, new_name) = before.rpartition(":"), now.rpartition(":")
         if not old_file or old_name != new_name:
             return False
@@ -147,8 +151,8 @@ class Sources:
 
 
 def digest_code(args: Recipe) -> dict[str, str | None]:
-    """Of the file of each class of the user's that the recipe names."""
-    targets = {"trainer": args.trainer, "optimizer.name": args.optimizer.name}
+    """Of the file of each class and reward function of the user's that the recipe names."""
+    targets = {"trainer": args.trainer, "optimizer.name": args.optimizer.name, **named_functions(args, REWARDS)}
     return {key: _digest_file(target, key, args) for key, target in targets.items() if ":" in target}
 
 
@@ -180,9 +184,16 @@ def source_folders(provenance: Provenance, has_frozen_models: bool = True) -> li
 def _with_new_values(recipe: Json, changes: Changes) -> Json:
     recipe = copy.deepcopy(recipe)
     for key, (_, new) in changes.items():
-        section, _, name = key.partition(".")
-        (recipe[section] if name else recipe)[name or section] = new
+        _set_value(recipe, key, new)
     return recipe
+
+
+def _set_value(section: Json, key: str, value: object) -> None:
+    """A reward's name may itself have dots."""
+    for name, inner in section.items():
+        if isinstance(inner, dict) and key not in section and key.startswith(f"{name}."):
+            return _set_value(inner, key.removeprefix(f"{name}."), value)
+    section[key] = value
 
 
 def _frozen_names(provenance: Provenance) -> dict[str, str]:
@@ -212,8 +223,13 @@ def _compare_configs(old: Json, new: Json, folder: Path) -> str | None:
 
 
 def _digest_file(target: str, key: str, args: Recipe) -> str | None:
-    with suppress(UserError, OSError, TypeError):  # a class from a notebook has no file
-        return hashlib.sha256(Path(inspect.getfile(import_target(target, key, args))).read_bytes()).hexdigest()
+    with suppress(UserError, OSError, TypeError):  # code from a notebook has no file
+        found = import_target(target, key, args)
+        if isinstance(found, type):
+            file = inspect.getfile(found)
+        else:  # A decorator or `functools.partial` hides where a function was written.
+            file = import_target(f"{target.rpartition(':')[0]}:__file__", key, args)
+        return hashlib.sha256(Path(file).read_bytes()).hexdigest()
     return None
 
 

@@ -65,6 +65,10 @@ OUR_NAMES = {
     "eval.best_metric": "metric_for_best_model load_best_model_at_end",
     "eval.at_start": "eval_on_start eval_on_startup eval_before_train val_before_train num_sanity_val_steps",
     "eval.patience": "early_stopping early_stopping_patience",
+    "eval.metrics": "compute_metrics predict_with_generate",
+    "generation": "generation_config generation_kwargs sampling_params",
+    "generation.max_new_tokens": "max_completion_length generation_max_length max_response_length "
+    "generation.max_length generation.max_tokens",
     "logging.log_steps": "logging_steps log_interval log_freq log_every log_every_n_steps logging.steps",
     "wandb.enabled": "use_wandb",
     "wandb.project": "wandb_project",
@@ -128,6 +132,16 @@ OTHER_ADVICE = {
         "To keep the optimizer's state in host memory, set train.offload=[optimizer]."
     ),
     "tiled_mlp": "It is not needed: MLPs work through a long sequence in tiles by themselves.",
+    "num_generations num_return_sequences": "With trainer=grpo, set task.group_size.",
+    "reward_funcs reward_functions reward_fn": (
+        "With trainer=grpo, name each in task.rewards, such as {correct: rewards.py:correct}."
+    ),
+    "num_iterations epsilon_high steps_per_generation": "GRPO uses each sample for one update, so nothing is clipped.",
+    "use_vllm vllm_mode vllm": "Generation is by transformers. A family can put another engine in its place.",
+    "generation.do_sample": "A generation.temperature of 0 is greedy, and any other samples.",
+    "generation.top_k generation.num_beams generation.repetition_penalty": (
+        "A sample follows generation.temperature and top_p alone, and an evaluation is greedy."
+    ),
     "do_train do_eval": "It is not needed: a run trains, and evaluates when data.eval or data.eval_fraction is set.",
     "push_to_hub hub_model_id": "Upload the export in hf/latest yourself, with `hf upload`.",
     "model_type": "To train from scratch, put it in model.config.",

@@ -103,7 +103,7 @@ class Run:
             return "stop", f"train.stop_after_steps is {limit}"
         return None
 
-    def begin(self, micro_batch_size: int | None, micro_batch_tokens: int, unit: str) -> bool:
+    def begin(self, micro_batch_size: int | None, micro_batch_tokens: int, unit: str, has_rollout: bool) -> bool:
         """Once any checkpoint is loaded. False if the run has already ended there."""
         state, model = self.state, self.provenance.model
         if self.args.origin.checkpoint and self.loaded is None and not state.global_step:
@@ -138,7 +138,7 @@ class Run:
         self._tell_changes(changes, told=set())
         logger.info(describe_model(model.module))
         steps = self.loader.examples, state.max_steps, model.dims.data_ranks
-        logger.info(describe_steps(self.args, *steps, micro_batch_size, micro_batch_tokens, unit))
+        logger.info(describe_steps(self.args, *steps, micro_batch_size, micro_batch_tokens, unit, has_rollout))
         where = f"{self.world.size} x {self.world.device.type}, {layout['precision']}"
         logger.info(f"Training to step {state.max_steps} on {where}, into {self.folder.path}.")
         with preserved_rng() if self.loaded else nullcontext():
