@@ -9,7 +9,8 @@ from tests.generation.inputs import GRPO, HERE, byte_sum, greedy_ids, greedy_tex
 from tests.generation.test_generate import PROMPTS, train_with_and_without_talk
 from tests.ranks import run_on_ranks
 from tests.runs import PLAIN_SGD, assert_identical, lines, weights_of
-from trainer import UserError
+from tests.tasks.text_families import recipe_for, write_text_inputs
+from trainer import UserError, build_trainer
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +27,7 @@ LAYOUTS = {
 EACH_RANKS_PROMPTS = [(PROMPTS, []), ([], PROMPTS[:1]), (PROMPTS[:1], PROMPTS[1:]), (PROMPTS, PROMPTS), ([], [])]
 
 
-def generate_in_each_layout(home, tmp_path):
+def generate_in_each_layout(home, texts, tmp_path):
     rank, results = int(os.environ["RANK"]), {}
     for name, changes in LAYOUTS.items():
         trainer = trainer_for(tmp_path / name, home, **changes)
@@ -40,6 +41,16 @@ def generate_in_each_layout(home, tmp_path):
     gathers = [event for event in profile.events() if event.name.startswith("FSDP::all_gather_copy_out")]
     assert len(gathers) == 1 + len(trainer.blocks)
 
+    # The encoder's blocks run once and the decoder's for each token, so the ranks want different blocks.
+    asked = EACH_RANKS_PROMPTS[2][rank]
+    answers = [
+        build_trainer(recipe_for(texts, "t5", f"{keeps}", generation__keep_gathered=keeps)).generate(
+            asked, max_new_tokens=3 + 2 * rank
+        )
+        for keeps in (True, False)
+    ]
+    assert answers[0] == answers[1] and any(answers[0])
+
     for keeps in (True, False):
         train_with_and_without_talk(
             tmp_path / f"{keeps}", home, train__keep_gathered=keeps, generation__keep_gathered=keeps
@@ -47,17 +58,18 @@ def generate_in_each_layout(home, tmp_path):
     return results
 
 
-def test_each_rank_gets_the_answers_to_its_own_prompts_in_any_layout(home, tmp_path):
+def test_each_rank_gets_the_answers_to_its_own_prompts_in_any_layout(home, tmp_path, tmp_path_factory):
     save_policy(home / "moe", "mixtral")
-    by_rank = run_on_ranks(2, generate_in_each_layout, home, tmp_path)
+    texts = write_text_inputs(tmp_path_factory.mktemp("texts"))
+    by_rank = run_on_ranks(2, generate_in_each_layout, home, texts, tmp_path)
     expected = {}
     for model in ("policy", "moe"):
         sampled = trainer_for(tmp_path / f"alone-{model}", home, model).generate(PROMPTS)
         expected[model] = greedy_texts(home / model, PROMPTS), sampled
     for rank, results in enumerate(by_rank):
         for name, answers in results.items():
-            texts = expected[LAYOUTS[name].get("model", "policy")]
-            own = [[each[PROMPTS.index(p)] for p in given[rank]] for each in texts for given in EACH_RANKS_PROMPTS]
+            both = expected[LAYOUTS[name].get("model", "policy")]
+            own = [[each[PROMPTS.index(p)] for p in given[rank]] for each in both for given in EACH_RANKS_PROMPTS]
             assert answers == own, name
 
 
