@@ -82,11 +82,15 @@ def _union(value: Any, options: tuple[Any, ...], key: str, recipe: Recipe) -> An
         return wrong_shape, origin is not type(meant), option is str
 
     errors = []
-    for option in sorted((option for option in options if option is not types.NoneType), key=misfit):
+    kinds = [option for option in options if option is not types.NoneType]
+    for option in sorted(kinds, key=misfit):
         try:
             return _convert(value, option, key, recipe)
         except UserError as error:
             errors.append(error)
+    if value is not None and all(kind is bool or typing.get_origin(kind) is Literal for kind in kinds):
+        words = [word for kind in kinds for word in (("true", "false") if kind is bool else typing.get_args(kind))]
+        return _convert(value, Literal[tuple(words)], key, recipe)  # It fails too, and lists the choices of them all.
     raise errors[0]
 
 
