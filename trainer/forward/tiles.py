@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from trainer.config.schema import Recipe
 from trainer.device import Rank, device_kind
+from trainer.dry_run import dry_run_of
 from trainer.forward.agreement import agree, first_line
 from trainer.forward.attention import VarlenMetadata
 from trainer.forward.experts import expert_layers
@@ -124,8 +125,11 @@ class _Call:
 
     def split(self, tensors: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
         """Each tile has as many dimensions as the whole."""
-        flat = (each.detach().reshape(*[1] * (each.ndim - 2), -1, each.shape[-1]) for each in tensors)
-        return list(zip(*(each.split(self.rows, -2) for each in flat), strict=True))
+        flat = [each.detach().reshape(*[1] * (each.ndim - 2), -1, each.shape[-1]) for each in tensors]
+        starts = range(0, flat[0].shape[-2], self.rows)
+        if dry_run_of(flat[0]):  # A plan would take minutes over the later tiles, which need no more than the second.
+            starts = starts[:2]
+        return [tuple(each[..., start : start + self.rows, :] for each in flat) for start in starts]
 
     def run(self, tile: Sequence[Tensor]) -> Tensor:
         count = len(tile) - len(self.names)
