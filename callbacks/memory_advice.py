@@ -38,18 +38,37 @@ class MemoryAdvice(Callback):
             yield "set checkpoint.save_async=false: it holds a copy of the checkpoint in host memory"
         if args.data.num_workers:
             yield f"lower data.num_workers from {args.data.num_workers}"
+        if args.train.offload and self.trainer.device.type != "cpu":
+            kinds = " and ".join(args.train.offload)
+            yield f"set train.offload=[] if the GPU has room: it pins host memory for the {kinds}"
+        if "activations" in args.train.offload and args.train.activation_checkpointing == "selective":
+            yield "set train.activation_checkpointing=true: it keeps, and so offloads, much less"
 
     def _for_the_model(self) -> Iterator[str]:
-        trainer, args = self.trainer, self.trainer.args
-        size, on_gpu = args.train.micro_batch_size, trainer.device.type != "cpu"
+        yield from self._with_the_same_result()
+        args = self.trainer.args
+        if args.train.precision == "fp32":
+            yield "set train.precision=bf16: it halves the activations, and changes the result"
+        yield from (f"start a new run, whose result differs, with {change}" for change in self._for_a_new_run())
+
+    def _with_the_same_result(self) -> Iterator[str]:
+        trainer, args, train = self.trainer, self.trainer.args, self.trainer.args.train
+        size, on_gpu = train.micro_batch_size, trainer.device.type != "cpu"
+        rounding = " (an exact run that has saved a checkpoint cannot change this)" if train.exact else ""
         if size != 1:
-            yield f"set train.micro_batch_size={size // 2 if size else 1}: the batch of a step stays the same"
+            yield f"set train.micro_batch_size={size // 2 if size else 1}: the batch of a step stays the same{rounding}"
         if trainer.parallel_model.keeps_gathered:
             yield "set train.keep_gathered=false: each rank now holds whole weights and gradients through a step"
-        if not args.train.activation_checkpointing:
+        if trainer.blocks and not train.activation_checkpointing and not train.compile:
+            yield "set train.activation_checkpointing=selective: the same result, with under half the activations"
+        if trainer.blocks and train.activation_checkpointing is not True:
             yield "set train.activation_checkpointing=true: the same result, for about a third more time"
+        if on_gpu and train.activation_checkpointing and "activations" not in train.offload:
+            yield f"set {self._offloading('activations')}: the same result, with the blocks' inputs in host memory"
+        if on_gpu and "optimizer" not in train.offload and self._optimizer_has_state():
+            yield f"set {self._offloading('optimizer')}: the same result, with the optimizer's state in host memory"
         if not args.model.fast_path:
-            yield "set model.fast_path=true: it needs neither padding nor whole logits"
+            yield f"set model.fast_path=true: no padding, no whole logits, and long sequences in tiles{rounding}"
         if args.profiler.enabled:
             yield "set profiler.enabled=false"
         settings = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
@@ -57,8 +76,24 @@ class MemoryAdvice(Callback):
             yield "set PYTORCH_ALLOC_CONF=expandable_segments:True in the environment, against fragmentation"
         more = "GPUs" if on_gpu else "machines"
         yield f"use more {more}: weights, gradients and optimizer state are divided among the ranks"
-        if args.train.precision == "fp32":
-            yield "set train.precision=bf16: it halves the activations"
+
+    def _for_a_new_run(self) -> Iterator[str]:
+        args = self.trainer.args
+        if args.optimizer.name.lower() == "adamw" and args.model.lora is None:
+            yield "optimizer.name=adamw_8bit: its state takes a quarter of the memory"
         if args.model.name_or_path and args.model.lora is None:
-            yield "start a new run with model.lora: frozen weights need no gradients and no optimizer state"
-        yield f"start a new run with data.max_seq_len below {trainer.max_seq_len}"
+            yield "model.lora.r=16: frozen weights need no gradients and no optimizer state"
+        can_quantize = args.parallel.tensor == 1 and args.train.precision != "fp8"
+        if args.model.lora and not args.model.quantize and can_quantize:
+            yield "model.quantize=nf4: the blocks' frozen weights take 4 bits each"
+        if args.model.lora and args.model.lora.dora and args.train.activation_checkpointing is not True:
+            yield "model.lora.dora=false: DoRA keeps each adapted layer's output for the backward pass"
+        yield f"data.max_seq_len below {self.trainer.max_seq_len}"
+
+    def _offloading(self, kind: str) -> str:
+        return f"train.offload=[{','.join([*self.trainer.args.train.offload, kind])}]"
+
+    def _optimizer_has_state(self) -> bool:
+        """And is one of ours, which are known to work with it offloaded."""
+        name = self.trainer.args.optimizer.name.lower()
+        return name in ("adamw", "adamw_8bit", "muon") or (name == "sgd" and bool(self.trainer.args.optimizer.momentum))

@@ -4,6 +4,7 @@ import gc
 import json
 import mmap
 import os
+import re
 import weakref
 from unittest.mock import Mock
 
@@ -13,8 +14,11 @@ import pytest
 import torch
 
 from callbacks import Callback, telemetry
+from callbacks.memory_advice import MemoryAdvice
 from tests.callbacks.readers import crash_in
-from tests.runs import At, lines, recipe, train
+from tests.runs import At, lines, recipe, save_model, train
+from trainer import load_config
+from trainer.config import to_yaml
 from trainer.parallel.gathering import KeepUnsharded
 
 
@@ -60,6 +64,31 @@ def test_out_of_memory_advice_fits_the_recipe_without_the_monitor(tmp_path, data
     assert "device memory" in advice and "max_seq_len below 64" in advice
     assert "micro_batch_size" not in advice and "checkpointing" not in advice
     assert advice_for(args, lambda trainer: 1 / 0, ZeroDivisionError) == ""
+
+
+def test_out_of_memory_advice_knows_the_savings_and_a_run_under_way_takes_all_that_need_no_new_one(tmp_path, data):
+    def fail(trainer):
+        with pytest.MonkeyPatch.context() as patch:  # The advice is for a GPU.
+            patch.setattr(trainer, "device", torch.device("cuda"))
+            (callback,) = (each for each in trainer.callbacks if type(each) is MemoryAdvice)
+            callback.on_exception(trainer.state, exception=error)
+        trainer.request_stop("advised")
+
+    error, model = torch.OutOfMemoryError(), save_model(tmp_path / "model")
+    lora = {"r": 2, "dora": True}
+    args = recipe(tmp_path / "run", data, model, train__activation_checkpointing="selective", model__lora=lora)
+    train(args, [At("on_step_end", 1, fail)])
+    (advice,) = error.__notes__
+    settings = re.findall(r"- set (train\.[^:]+):", advice)
+    assert settings[1:4] == [
+        "train.activation_checkpointing=true",
+        "train.offload=[activations]",
+        "train.offload=[optimizer]",
+    ]
+    assert "a new run, whose result differs, with model.quantize=nf4" in advice and "dora=false" in advice
+    (tmp_path / "recipe.yaml").write_text(to_yaml(args))
+    train(load_config(tmp_path / "recipe.yaml", settings[:3]))
+    assert [each["step"] for each in lines(tmp_path / "run/metrics.jsonl")][-2:] == [2, 3]
 
 
 def test_out_of_memory_advice_names_weights_that_are_kept_gathered(tmp_path, data):
