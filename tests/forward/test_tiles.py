@@ -10,7 +10,8 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from tests.architectures import build
 from tests.parallel.cases import assert_same_run, furnish, make_recipe, reference, run
 from tests.ranks import run_on_ranks
-from tests.runs import assert_identical, recipe, save_model, train, write_rows
+from tests.runs import assert_identical, recipe, save_model, train, weights_of, write_rows
+from tests.test_compile import compiled_run
 from trainer import BaseTrainer
 from trainer.forward import tiles
 
@@ -79,13 +80,41 @@ def test_no_wide_activation_has_more_tokens_than_a_tile(home, small_tiles):
     assert widest("wide") == TILE < 20 < widest("whole", model__fast_path=False, train__micro_batch_size=1)
 
 
-def test_many_short_examples_have_the_bits_that_they_have_with_no_tiles(tmp_path, small_tiles):
+@pytest.mark.parametrize("architecture", ["llama", "convolution"])
+def test_many_short_examples_have_the_bits_that_they_have_with_no_tiles(tmp_path, small_tiles, architecture):
     write_rows(tmp_path / "rows.jsonl", count=8, longest=LONG)
-    model = save_model(tmp_path / "model")
+    model = save_model(tmp_path / "model", architecture)
     settings = dict(train__precision="bf16", checkpoint__save_hf_weights=False, logging__report_throughput=False)
     with_tiles = train(recipe(tmp_path / "a", tmp_path / "rows.jsonl", model, **settings))
     tiles.LONG_SEQUENCE["cpu"] = 10**6
     assert_identical(with_tiles, train(recipe(tmp_path / "b", tmp_path / "rows.jsonl", model, **settings)))
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "tolerance"),
+    [
+        ("tied", dict(model__lora={"r": 4, "dora": True}, model__quantize="nf4"), 1e-4),
+        ("qwen3_moe", dict(model__lora={"r": 4, "target_modules": ["experts"]}, model__quantize="nf4"), 1e-4),
+        ("tied", dict(train__precision="fp8"), 0.06),  # A weight's gradient is rounded by its own tile's scales.
+    ],
+)
+def test_converted_and_adapted_layers_take_the_same_step_in_tiles(
+    home, tmp_path, small_tiles, model, changes, tolerance
+):
+    def update(name, **more):
+        trainer = BaseTrainer(make_recipe(home, tmp_path / name, model, "", train__max_steps=1, **changes, **more))
+        trainer.run.saves.save = lambda background: None
+        before = weights_of(trainer)
+        trainer.train()
+        return {key: each - before[key] for key, each in weights_of(trainer).items() if each.is_floating_point()}
+
+    ours = count_tiled(lambda: update("tiled", train__activation_checkpointing="selective"))
+    assert ours.pop("tiled") == 2
+    tiles.LONG_SEQUENCE["cpu"] = 10**6
+    whole = update("whole")
+    assert any(each.any() for key, each in whole.items() if ".mlp." in key)
+    for key, expected in whole.items():
+        assert (ours[key] - expected).norm() <= tolerance * expected.norm(), key
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -158,16 +187,9 @@ def test_tiles_and_selective_checkpointing_hold_in_each_layout(home, small_tiles
     torch.testing.assert_close(ours["lora"]["weights"], whole["weights"], atol=1e-4, rtol=0)
 
 
-def run_compiled(home):
-    shrink()
-    compile_ = torch.compile
-    torch.compile = lambda function, **options: compile_(function, **options, backend="aot_eager")
-    changes = dict(train__compile=True, train__activation_checkpointing=True)
-    return count_tiled(lambda: run(home, "tied", "", "compiled", **changes))
-
-
 @pytest.mark.slow
-def test_a_compiled_block_is_tiled_too(home):
-    (ours,) = run_on_ranks(1, run_compiled, home)
-    assert ours["tiled"] == 4  # Both layers, in two steps of three: the last has two tokens.
-    assert_same_run(ours, reference(home / "tied"))
+def test_a_compiled_block_is_tiled_too(home, small_tiles):
+    changes = dict(train__activation_checkpointing=True, train__max_steps=1)
+    ours = count_tiled(lambda: compiled_run(home, "tied", name="compiled", **changes)[0])
+    assert ours["tiled"] == 2
+    torch.testing.assert_close(ours["weights"], run(home, "tied", "", "eager", **changes)["weights"])

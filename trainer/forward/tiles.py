@@ -19,6 +19,7 @@ from trainer.dry_run import dry_run_of
 from trainer.forward.agreement import agree, first_line
 from trainer.forward.attention import VarlenMetadata
 from trainer.forward.experts import expert_layers
+from trainer.forward.mixers import MixerMask
 from trainer.forward.probing import isolated
 from trainer.forward.tiny_model import build_tiny_model
 from trainer.parallel.group import substituted
@@ -65,7 +66,7 @@ def apply_tiles(blocks: Sequence[nn.Module], layers: Sequence[nn.Module]) -> Non
 
 
 def _run_block(forward: Callable[..., object], layers: list[nn.Module], /, *args: object, **kwargs: object) -> object:
-    inputs = tree_leaves((args, kwargs))
+    inputs = [each.varlen if isinstance(each, MixerMask) else each for each in tree_leaves((args, kwargs))]
     hidden = next((each for each in inputs if isinstance(each, Tensor) and each.ndim > 1), None)
     if hidden is None or torch._C._are_functorch_transforms_active():
         return forward(*args, **kwargs)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint, noop_context_fn
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trainer.config.schema import Recipe
@@ -112,12 +112,14 @@ def _checkpoint(
         return forward(*args, **kwargs)
     if not args and "hidden_states" in kwargs:  # torch saves, and finds the device's generator by, positional ones.
         forward, args = functools.partial(_call_by_name, forward), (kwargs.pop("hidden_states"),)
+    if not (places or selective or offloader):  # The form that torch.compile can trace.
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
     hidden = args[0] if args and isinstance(args[0], Tensor) else None
     activations = OffloadedActivations(offloader) if offloader and hidden is not None else Activations()
     keep = Keep(activations) if selective else None
     contexts = keep or nullcontext(), _Recomputing(places, keep and Reuse(keep))
-    context_fn = (lambda: contexts) if places or selective else noop_context_fn
-    run = functools.partial(checkpoint, forward, *args, use_reentrant=False, context_fn=context_fn, **kwargs)
+    options = {"context_fn": lambda: contexts} if places or selective else {}
+    run = functools.partial(checkpoint, forward, *args, use_reentrant=False, **options, **kwargs)
     if hidden is None or not isinstance(activations, OffloadedActivations):
         output = run()
         activations.drop_changed()
