@@ -227,6 +227,7 @@ def _run(op, name, *args, **kwargs):
         common = torch.result_type(*args[:2])  # CUDA rounds an operand without dimensions to it, and a CPU does not.
         args = args[0], on_device(on_host(args[1]).to(common)), *args[2:]
     function = simulated_kernels.KERNELS.get(op, op)
+    _scratch = simulated_kernels.flash_scratch(*args[1:3]) if name == "_flash_attention_backward" else None
     return launch(name, function, *args, seeded=torch.Tag.nondeterministic_seeded in op.tags, **kwargs)
 
 

@@ -80,6 +80,12 @@ def flash_backward(upstream, query, key, value, output, log_sums, offsets, _k, l
     return tuple(each.unflatten(1, (states.shape[1], -1)).sum(2).to(states.dtype) for each, states in pairs)
 
 
+def flash_scratch(query, key):
+    """What the backward kernel allocates for itself, for states with their heads in the second dimension."""
+    expanded = [torch.empty_like(query) for _ in range(2 * (key.shape[1] != query.shape[1]))]
+    return [torch.empty_like(query, dtype=torch.float32), *expanded]
+
+
 def rms_norm(inputs, shape, weight, epsilon):
     assert weight.dtype == inputs.dtype and len(shape) == 1
     factor = (inputs.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()

@@ -73,7 +73,13 @@ class Cuda:
 
     def pinned_like(self, tensor: Tensor) -> Tensor:
         """Page-locked host memory, which the device copies to and from without stopping the host."""
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        try:
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        except RuntimeError as error:
+            if "out of memory" not in str(error):
+                raise
+            # CUDA's words would send the user looking for room on the GPU.
+            raise MemoryError(f"{tensor.nbytes / 2**20:,.0f} MiB more of host memory could not be pinned.") from error
 
 
 gpu = Cuda()

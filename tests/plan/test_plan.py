@@ -103,6 +103,17 @@ def test_on_a_gpu_attention_keeps_no_scores_even_with_dropout(tmp_path):
     assert (long.steps, long.tokens) == (None, None)
 
 
+def test_attentions_backward_pass_counts_its_own_buffers_and_more_if_it_is_deterministic(tmp_path):
+    def peak(**changes):
+        config = dict(SMALL, vocab_size=64, num_hidden_layers=1, max_position_embeddings=2**16)
+        args = small(tmp_path, model__config=config, data__max_seq_len=2**16, train__precision="auto", **changes)
+        args.train.global_batch_size = 1
+        return estimate(args, 1, H100).peak_bytes_per_rank
+
+    sums = 132 // 4 * 4 * 2**16 * 128  # An fp32 gradient of the queries for each 4 multiprocessors, one a head.
+    assert peak() < sums < peak(debug__deterministic=True)
+
+
 def test_the_advice_for_a_run_that_does_not_fit_makes_it_fit(tmp_path, capsys):
     args = small(tmp_path, train__global_batch_size=64)
     text = command(args, tmp_path, capsys, "--device", "0.04GiB")
@@ -119,6 +130,32 @@ def test_weights_that_crowd_a_device_get_more_ranks_or_lora(tmp_path, capsys):
     )
     assert found["fits"] is False
     assert [each["changes"] for each in found["advice"] if each["fits"]] == [["--world-size 2"], ["model.lora.r=16"]]
+
+
+@pytest.mark.slow
+def test_long_sequences_get_checkpointing_and_offloading_with_the_hosts_share(tmp_path, capsys):
+    config = dict(SMALL, vocab_size=64, num_hidden_layers=8, max_position_embeddings=65536)
+    args = small(tmp_path, model__config=config, data__max_seq_len=65536, train__precision="auto")
+    args.train.global_batch_size = 1
+    text = command(args, tmp_path, capsys, "--device", "0.33GiB")
+    advice = next(line for line in text.splitlines() if " fits " in line).partition(" with ")[2].split()
+    assert advice == ["train.activation_checkpointing=true", "train.offload=[activations]"]
+    assert "Each rank pins 128.0 MiB" in text and "new run" not in text  # 8 inputs of 65,536 x 128 in bf16
+    followed = command(args, tmp_path, capsys, "--device", "0.33GiB", *advice)
+    assert "It fits" in followed and "on the host    128.0 MiB" in followed
+
+
+@pytest.mark.slow
+def test_advice_says_which_changes_make_it_another_run(tmp_path, capsys):
+    def advice(device, **changes):
+        config = dict(SMALL, vocab_size=64, num_hidden_layers=2, hidden_size=4096, intermediate_size=16384)
+        args = small(tmp_path, model__config=config, data__max_seq_len=8, train__precision="auto", **changes)
+        found = json.loads(command(args, tmp_path, capsys, "--device", device, "--json"))["advice"]
+        return {" ".join(each["changes"]): each["needs_new_run"] for each in found if each["fits"]}
+
+    whole = advice("8GiB")  # 503 million weights of 18 bytes
+    assert whole["train.offload=[optimizer]"] == [] and whole["optimizer.name=adamw_8bit"] == ["optimizer.name"]
+    assert advice("0.8GiB", model__lora={"r": 2})["model.quantize=nf4"] == ["model.quantize"]
 
 
 def test_lora_on_a_gated_model_trains_and_saves_only_its_adapters(tmp_path):
@@ -168,6 +205,8 @@ def test_other_families_are_planned_without_their_weights(home, tmp_path, traine
 def test_mistakes_name_the_way_out(tmp_path):
     with pytest.raises(UserError, match="Write cpu, b200"):
         find_device("h1000")
+    with pytest.raises(UserError, match="the a100 has no fp8"):
+        estimate(small(tmp_path, train__precision="fp8"), 1, find_device("a100"))
     with pytest.raises(UserError, match="multiple of 2"):
         estimate(small(tmp_path, parallel__tensor=2), 3, H100)
     with pytest.raises(UserError, match=r"config\.json as model\.config"):

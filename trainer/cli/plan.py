@@ -59,6 +59,8 @@ def _report(found: Estimate, device: Device, fits: bool | None) -> Iterator[str]
     yield f"  activations  {_size(found.activation_bytes_per_rank):>11}"
     when = PHASES.get(found.peak_phase, "the update")
     yield f"  peak         {_size(found.peak_bytes_per_rank):>11}  in {when}, with temporary tensors"
+    if found.host_bytes_per_rank:
+        yield f"  on the host  {_size(found.host_bytes_per_rank):>11}  pinned, for train.offload"
     for heading, lines in (("Assumed", found.assumed), ("Not modelled", found.not_modelled)):
         if lines:
             yield "\n  - ".join([f"\n{heading}", *lines])
@@ -73,8 +75,19 @@ def _advice(trials: list[Trial]) -> Iterator[str]:
     for trial in trials:
         verdict = "fits" if trial.fits else "too much"
         yield f"  {_size(trial.peak_bytes_per_rank):>11}  {verdict:8}  with {' '.join(trial.changes)}"
+        if trial.fits:
+            yield from (f"{'':25}{note}" for note in _notes(trial))
     if not any(trial.fits for trial in trials):
         yield "Nothing that was tried fits. Try parallel.tensor, a device with more memory, or a smaller model."
+
+
+def _notes(trial: Trial) -> Iterator[str]:
+    if trial.host_bytes_per_rank:
+        yield f"Each rank pins {_size(trial.host_bytes_per_rank)} of host memory."
+    if trial.changes_result:
+        yield f"This changes the result, so it needs a new run: {', '.join(trial.changes_result)}."
+    if rounding := [key for key in trial.needs_new_run if key not in trial.changes_result]:
+        yield f"An exact run that is under way cannot change {', '.join(rounding)}."
 
 
 def _size(count: float) -> str:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from trainer.device import device_kind
+
 LARGE_GRADIENT = 2**22
 """Elements. Adding this many takes a GPU longer than the host takes to launch it."""
 
@@ -88,7 +90,7 @@ class _GradientMover:
     def move(self, master: Tensor, copy: Tensor) -> None:
         gradient, copy.grad = copy.grad, None
         assert gradient is not None
-        if not self.may_wait or master.device.type == "cpu" or master.numel() >= LARGE_GRADIENT:
+        if not self.may_wait or device_kind(master) == "cpu" or master.numel() >= LARGE_GRADIENT:
             master.grad = gradient.to(master.dtype) if master.grad is None else master.grad.add_(gradient)
             return
         if master in self.waiting or self.elements >= 8 * LARGE_GRADIENT:

@@ -32,6 +32,8 @@ MEMORY = {
     "t4": 15,
 }
 WITHOUT_BF16 = ("v100", "v100-16gb", "t4")
+WITHOUT_FP8 = (*WITHOUT_BF16, "a100", "a100-40gb", "a40", "a10", "a10g", "rtx3090", "mi300x")
+"""The last has another format than e4m3."""
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,12 @@ from trainer.errors import UserError
 from trainer.export.write import export_dtype, tensors_to_store
 from trainer.forward import CausalForward
 from trainer.forward.experts import expert_layers
+from trainer.forward.mixers import is_mixer
 from trainer.model.dropout import switch_off_attention_dropout
 from trainer.model.quantize import count_parameters
 from trainer.optim.gradients import Gradients
-from trainer.plan.devices import Device
+from trainer.plan.cuda_kernels import with_the_devices_norm
+from trainer.plan.devices import WITHOUT_FP8, Device
 from trainer.plan.global_batch import with_whole_batch
 from trainer.plan.memory import Memory, bytes_of
 from trainer.plan.stand_ins import StandIns
@@ -44,6 +46,8 @@ class Estimate:
     activation_bytes_per_rank: int
     peak_bytes_per_rank: int
     peak_phase: str
+    host_bytes_per_rank: int
+    """The pinned memory that `train.offload` takes."""
     steps: int | None
     unit: str
     """What `tokens` and `tokens_per_pass` count: "tokens", or "examples" where there is no text."""
@@ -66,6 +70,8 @@ class Estimate:
 
 def estimate(args: Recipe, ranks: int, device: Device) -> Estimate:
     """In a process of its own, which keeps the fake process group to itself."""
+    if args.train.precision == "fp8" and device.name in WITHOUT_FP8:
+        raise args.error("train.precision", f"is fp8, but the {device.name} has no fp8. Set train.precision=bf16.")
     return run_apart(lambda: _dry_run(args, ranks, device), environment={"CUDA_VISIBLE_DEVICES": ""})
 
 
@@ -76,12 +82,13 @@ def _dry_run(args: Recipe, ranks: int, device: Device) -> Estimate:
     if device.target != "cpu":
         switch_off_attention_dropout()  # A GPU keeps no scores even with it. A CPU does that only without.
     not_modelled, pretrained = list(_not_modelled(args, device)), args.model.name_or_path or args.model.lora
+    memory = Memory(dry_run, deterministic=args.debug.deterministic or args.train.exact)
     args.train.compile = args.debug.deterministic = False
     stand_ins = StandIns(args, dry_run)
     trainer = stand_ins.trainer
     try:
         work = find_workload(trainer)
-        step = _MeasuredStep(trainer, work, dry_run)
+        step = _MeasuredStep(trainer, work, memory)
     except (DataDependentOutputException, DynamicOutputShapeException) as error:
         problem = f"{error.func} needs the values in a tensor, and a plan has only shapes."
         way = "Measure a few real steps with memory_monitor.enabled=true."
@@ -105,6 +112,8 @@ def _dry_run(args: Recipe, ranks: int, device: Device) -> Estimate:
     is_language_model = getattr(trainer.model, "main_input_name", None) == "input_ids"  # It runs wholly in bf16.
     if expert_layers(trainer.model):
         assumed.append("Every expert gets as many tokens.")
+    if device.target != "cpu" and any(map(is_mixer, trainer.model.modules())):
+        assumed.append("Convolutions and scans run in transformers' plain form, not in the kernels of a package.")
     if device.target != "cpu" and trainer.dtype == torch.bfloat16 and not is_language_model:
         not_modelled.insert(1, "the operations that autocast runs in fp32 on CUDA and in bf16 on a CPU, such as norms")
     if step.memory.guessed & {"representing", "forward", "backward"}:
@@ -114,7 +123,7 @@ def _dry_run(args: Recipe, ranks: int, device: Device) -> Estimate:
         trained_parameters=sum(parameter.numel() for parameter in trained),
         world_size=ranks,
         layout=trainer.layout.degrees,
-        precision="bf16" if trainer.dtype == torch.bfloat16 else "fp32",
+        precision="fp8" if args.train.precision == "fp8" else "bf16" if trainer.dtype == torch.bfloat16 else "fp32",
         weight_bytes_per_rank=bytes_of([*weights, *trainer.parallel_model.compute_copies.copies]),
         gradient_bytes_per_rank=bytes_of(trained),
         optimizer_bytes_per_rank=bytes_of(states),
@@ -122,6 +131,7 @@ def _dry_run(args: Recipe, ranks: int, device: Device) -> Estimate:
         activation_bytes_per_rank=step.activations,
         peak_bytes_per_rank=step.memory.peak,
         peak_phase=step.memory.peak_phase,
+        host_bytes_per_rank=step.memory.pinned_peak,
         steps=steps,
         unit=trainer.speed_unit,
         tokens=tokens,
@@ -139,8 +149,8 @@ def _dry_run(args: Recipe, ranks: int, device: Device) -> Estimate:
 class _MeasuredStep:
     """One step of the trainer's `TrainModule`. No callback is built, since one may write files or open a tracker."""
 
-    def __init__(self, trainer: BaseTrainer, work: Workload, dry_run: DryRun) -> None:
-        self.memory = Memory(dry_run)
+    def __init__(self, trainer: BaseTrainer, work: Workload, memory: Memory) -> None:
+        self.memory = memory
         self.activations = 0
         self._before_forward = 0
         module = trainer.train_module
@@ -148,11 +158,11 @@ class _MeasuredStep:
         for model in (trainer.parallel_model, *trainer.frozen.values()):
             for forward in CausalForward.within(model.module):
                 forward.shares_prefixes = False  # A plan must hold for the batch in which nothing is shared.
-        with self.memory.counting():
+        with self.memory.counting(), with_the_devices_norm(memory.dry_run):
             Gradients(module.optimizer, trainer.world)  # Zeros, for the update in which an optimizer makes its state.
             module.update()
             step = trainer.step = Step(work.local_batch, 1, trainer.layout, trainer.prepare)
-            with with_whole_batch(module, work.examples_per_step, dry_run):
+            with with_whole_batch(module, work.examples_per_step, memory.dry_run):
                 module.forward_backward(step, trainer.compute_loss, after_micro_batch=lambda: None)
             module.update()
 
@@ -191,7 +201,7 @@ def _not_modelled(args: Recipe, device: Device) -> Iterator[str]:
     if device.target == "cpu":
         yield "Python, the libraries, the data and the scratch space of kernels"
     else:
-        yield "CUDA's context, NCCL's buffers, the scratch space of kernels and gaps between allocations"
+        yield "CUDA's context, NCCL's buffers, scratch space other than attention's, and gaps between allocations"
     yield "loading, evaluating, saving and exporting"
     if args.callbacks:
         yield f"what your callbacks hold ({', '.join(args.callbacks)})"

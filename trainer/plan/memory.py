@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from trainer.device import pinned_size
 from trainer.dry_run import DryRun, stands_for_host_memory
 from trainer.parallel.dtensor import to_local
+from trainer.plan.cuda_kernels import scratch_bytes
 
 aten = torch.ops.aten
 GLOO_COPIES = ("_allgather_base_", "_reduce_scatter_base_")
@@ -37,9 +38,10 @@ class Memory(TorchDispatchMode):
     Whatever has met a weight is fake, and so is every new floating-point tensor.
     """
 
-    def __init__(self, dry_run: DryRun) -> None:
+    def __init__(self, dry_run: DryRun, deterministic: bool = False) -> None:
         super().__init__()
         self.dry_run = dry_run
+        self.deterministic = deterministic
         self.sizes: dict[int, int] = {}
         """Of each live storage, by its id."""
         self.resized: set[int] = set()
@@ -93,6 +95,8 @@ class Memory(TorchDispatchMode):
         for each in [result] if isinstance(result, Tensor) else tree_leaves(result):
             if type(each) in (Tensor, FakeTensor):
                 self._count(each.untyped_storage())
+        if self.dry_run.target != "cpu":
+            self._note_peak(self.live + scratch_bytes(func, args, self.deterministic))
         return result
 
     def _run_fake(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
