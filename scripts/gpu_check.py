@@ -1,6 +1,6 @@
 """Check Surefoot on this machine's GPUs, and measure it against TRL. It needs no network.
 
-    python scripts/gpu_check.py [tests sharding benchmark profile] [--report report.json]
+    python scripts/gpu_check.py [tests sharding long_context benchmark profile] [--report report.json]
 
 Each part runs even if another has failed, and is cut off after --minutes. docs/gpu.md describes them.
 """
@@ -20,17 +20,18 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))  # so that a bare clone will do
 
-from gpu_parts import benchmark, suite  # noqa: E402
+from gpu_parts import benchmark, long_context, suite  # noqa: E402
 from gpu_parts.workloads import CASES  # noqa: E402
 
 Result = dict[str, object]
 PARTS: dict[str, Callable[[argparse.Namespace, float], Result]] = {
     "tests": suite.run_one_gpu_tests,
     "sharding": suite.run_sharding_tests,
+    "long_context": long_context.run_long_context,
     "benchmark": benchmark.run_benchmark,
     "profile": benchmark.run_profile,
 }
-PACKAGES = ("torch", "transformers", "peft", "trl", "triton", "flash-attn")
+PACKAGES = ("torch", "transformers", "peft", "bitsandbytes", "trl", "triton", "flash-attn")
 LIST_GPUS = "import torch; [print(torch.cuda.get_device_name(i)) for i in range(torch.cuda.device_count())]"
 
 
@@ -47,6 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=6, help="of each benchmark run, of which two are not timed")
     parser.add_argument("--also", action="append", default=[], metavar="key=value", help="Surefoot with this setting")
     parser.add_argument("--all-peers", action="store_true", help="also the peer's settings without compilation")
+    parser.add_argument("--full-depth", action="store_true", help="long_context: all layers, also for 400,000 tokens")
     parser.add_argument("--minutes", type=float, help="for each part; by default 4.75, or 30 with --simulate")
     options = parser.parse_args()
     if unknown := [part for part in options.parts if part not in PARTS]:
