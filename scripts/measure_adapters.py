@@ -12,11 +12,12 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from trainer import load_config
+from trainer.aliases import Json
 from trainer.model.lora import Lora
 
 TOKENS, ROUNDS, RANK = 256, 5, 8
-SMALL = {"num_hidden_layers": 1, "vocab_size": 256, "hidden_size": 2048, "num_attention_heads": 16}
-CASES = {
+SMALL: Json = {"num_hidden_layers": 1, "vocab_size": 256, "hidden_size": 2048, "num_attention_heads": 16}
+CASES: dict[str, tuple[Json, Json, Json]] = {
     "experts (32 of Qwen3-30B-A3B's, 2 for a token)": (
         {"model_type": "qwen3_moe", "num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 768},
         {"target_modules": ["experts"]},

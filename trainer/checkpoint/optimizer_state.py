@@ -57,7 +57,7 @@ class OptimizerState(LayoutAware):
         optimizer.state.clear()
         offload = self.module.trained_weights.offload
         state, tensors = {}, {}
-        on_host: dict[Tensor, StateDict] = {}  # `load_state_dict` would move these to the device.
+        on_host: dict[nn.Parameter, StateDict] = {}  # `load_state_dict` would move these to the device.
         for name, values in own["state"].items():
             if name not in numbers:
                 raise UserError(

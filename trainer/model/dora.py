@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from trainer.model.quantized_layers import Quantized
 from trainer.parallel.dtensor import assign, full_tensor
 from trainer.parallel.tensor_parallel import ColwiseParallel, RowwiseParallel
 
@@ -24,21 +25,22 @@ def add_magnitude(layer: "PeftLinear", adapter: str, values: Tensor | None) -> N
     from peft.tuners.lora.dora import DoraLinearLayer
 
     holder = DoraLinearLayer(fan_in_fan_out=isinstance(layer.base_layer, Conv1D))
-    holder.weight = nn.Parameter(torch.ones(layer.out_features) if values is None else values)
+    rows = len(_weight(layer.lora_B[adapter]))
+    holder.weight = nn.Parameter(torch.ones(rows) if values is None else values)
     layer.lora_magnitude_vector[adapter] = holder
-    layer.lora_variant[adapter] = DoraVariant()
+    layer.lora_variant[adapter] = DoraVariant()  # type: ignore[assignment]  # peft is an extra, so no subclass
 
 
 def magnitude_of(layer: "PeftLinear", adapter: str) -> Tensor | None:
-    return layer.lora_magnitude_vector[adapter].weight if adapter in layer.lora_magnitude_vector else None
+    return _weight(layer.lora_magnitude_vector[adapter]) if adapter in layer.lora_magnitude_vector else None
 
 
 @torch.no_grad()
 def start_magnitude(layer: "PeftLinear", adapter: str) -> None:
     """From the whole weight, so that its bits depend on no layout. All ranks call this together."""
     base = layer.base_layer
-    weight = base.full_weight() if hasattr(base, "full_weight") else full_tensor(base.weight)  # It may be in 4 bits.
-    assign(layer.lora_magnitude_vector[adapter].weight, _row_norms(_by_rows(base, weight)))
+    weight = base.full_weight() if isinstance(base, Quantized) else full_tensor(_weight(base))
+    assign(_weight(layer.lora_magnitude_vector[adapter]), _row_norms(_by_rows(base, weight)))
 
 
 def rescaled(weight: Tensor, magnitude: Tensor) -> Tensor:
@@ -67,9 +69,9 @@ class DoraVariant:
 
 def _gain_and_bias(layer: "PeftLinear", adapter: str) -> tuple[Tensor, Tensor | None]:
     """For the outputs that this rank has. As in the paper, no gradient flows through the norms."""
-    base, magnitude = layer.base_layer, layer.lora_magnitude_vector[adapter].weight
-    weight, bias = _by_rows(base, base.weight), cast(Tensor | None, base.bias)
-    down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+    base, magnitude = layer.base_layer, _weight(layer.lora_magnitude_vector[adapter])
+    weight, bias = _by_rows(base, _weight(base)), cast(Tensor | None, base.bias)
+    down, up = _weight(layer.lora_A[adapter]), _weight(layer.lora_B[adapter])
     scale, style = layer.scaling[adapter], vars(base).get("forward")
     with torch.no_grad():
         if isinstance(style, ColwiseParallel):
@@ -95,6 +97,10 @@ def _squared_norms(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Te
 
 def _row_norms(weight: Tensor) -> Tensor:
     return torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32)
+
+
+def _weight(layer: nn.Module) -> Tensor:
+    return cast(Tensor, layer.weight)
 
 
 def _by_rows(base: nn.Module, weight: Tensor) -> Tensor:

@@ -12,12 +12,13 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction, once_differentiable
+from torch.autograd.function import once_differentiable
 from transformers.pytorch_utils import Conv1D
 
 from trainer.config.schema import Recipe
 from trainer.device import device_kind, device_model
 from trainer.forward.agreement import first_line, is_close
+from trainer.forward.fused_ops import Saved
 from trainer.forward.head import FusedForward
 from trainer.forward.kernel import Kernel
 from trainer.parallel.distributed import DistContext
@@ -85,7 +86,7 @@ def _device_problem(world: DistContext) -> str | None:
     gpu = device_model(world.device)
     for is_forward in (True, False):
         try:
-            product = _scaled_product(*factors, is_forward)
+            product = _scaled_product(*factors, is_forward=is_forward)
         except (RuntimeError, ValueError) as error:
             return f"the {gpu} cannot multiply in it, as NVIDIA's can from Ada and Hopper on ({first_line(error)})"
         if not is_close(product, _emulated_product(*factors)):
@@ -108,16 +109,16 @@ class Float8Product(torch.autograd.Function):
     """`tokens @ weight.T`."""
 
     @staticmethod
-    def forward(ctx: BackwardCFunction, tokens: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(tokens if weight.requires_grad else None, weight)
+    def forward(ctx: Saved, tokens: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, *([tokens] if weight.requires_grad else []))
         return _product(tokens, weight, is_forward=True)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: BackwardCFunction, upstream: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        tokens, weight = ctx.saved_tensors
+    def backward(ctx: Saved, upstream: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        weight, *tokens = ctx.saved_tensors
         for_tokens = _product(upstream, weight.T, is_forward=False) if ctx.needs_input_grad[0] else None
-        return for_tokens, upstream.T @ tokens if ctx.needs_input_grad[1] else None
+        return for_tokens, upstream.T @ tokens[0] if ctx.needs_input_grad[1] else None
 
 
 def _product(left: Tensor, right: Tensor, is_forward: bool) -> Tensor:
@@ -126,7 +127,7 @@ def _product(left: Tensor, right: Tensor, is_forward: bool) -> Tensor:
     quantise = _to_float8 if is_compiling else _TO_FLOAT8
     is_emulated = left.device.type == "cpu" and (is_compiling or device_kind(left) == "cpu")
     factors = (*quantise(_padded(left)), *quantise(_padded(right)))
-    product = _emulated_product(*factors) if is_emulated else _scaled_product(*factors, is_forward)
+    product = _emulated_product(*factors) if is_emulated else _scaled_product(*factors, is_forward=is_forward)
     return product[: len(left), : len(right)].contiguous()
 
 
@@ -150,7 +151,9 @@ def _to_float8(matrix: Tensor) -> tuple[Tensor, ...]:
 _TO_FLOAT8 = Kernel(_to_float8)
 
 
-def _scaled_product(left: Tensor, left_scale: Tensor, right: Tensor, right_scale: Tensor, is_forward: bool) -> Tensor:
+def _scaled_product(
+    left: Tensor, left_scale: Tensor, right: Tensor, right_scale: Tensor, *, is_forward: bool
+) -> Tensor:
     if is_forward:
         scales = left_scale, right_scale.view(1, -1)
         return torch._scaled_mm(left, right.T, *scales, out_dtype=torch.bfloat16, use_fast_accum=True)

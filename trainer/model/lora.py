@@ -194,7 +194,7 @@ class Lora:
         for name, adapters in self.stacks.items():
             path, _, own = name.rpartition(".")
             prefixes[name] = path + adapters.peft_path(own)
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, prefix in prefixes.items():
             live = self._live(name)
             down, up = live.down, live.up

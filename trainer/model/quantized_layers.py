@@ -142,7 +142,8 @@ def convert(module: nn.Module, names: list[str], dtype: torch.dtype) -> None:
         vars(module).pop("forward", None)  # the fast path's own product
         module.__class__ = NF4Conv1D if isinstance(module, Conv1D) else NF4Linear
     else:
-        module.__class__ = _quantized_class(type(module))
+        kind: type = type(module)
+        module.__class__ = _quantized_class(kind)
         module.forward = _DenseInCall(cast(Quantized, module), module.forward)
 
 

@@ -82,11 +82,12 @@ class AdamW8bit(Optimizer):
         states = [self._state_of(weight) for weight in weights]
         floors = self._move_floors(weights, group["betas"][1])
         factors = to_device(torch.tensor([_advance(state, group) for state in states]), floors.device)
-        update = _UPDATE if self.compiles else _update
+        update: Callable[..., object] = _UPDATE if self.compiles else _update
         work = list(zip(weights, states, factors, floors, strict=True))
         if dry_run_of(floors) is not None:  # One slice shows what memory they all take.
             work = [max(work, key=lambda each: each[0].numel())]
         for weight, state, own_factors, own_floors in work:
+            assert weight.grad is not None
             parts = [to_local(each) for each in (weight, weight.grad, *(state[key] for key in CODES))]
             boxes = _boxes(parts[0].shape, SLICE[device_kind(floors)])
             for box in itertools.islice(boxes, 1 if dry_run_of(floors) else None):
