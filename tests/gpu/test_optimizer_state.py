@@ -20,6 +20,8 @@ pytestmark = pytest.mark.gpu
 
 RANKS = {"adamw": 1, "sgd": 1, "adamw_8bit": 2, "muon": 2}
 OFFLOAD = dict(train__offload=["optimizer"])
+EXACT = dict(optimizer__name="adamw_8bit", train__exact=True, train__micro_batch_size=1, ema__enabled=True)
+EXACT |= dict(optimizer__groups=[{"params": ["lm_head"], "lr": 0.003}])
 
 
 def run(home, name, callbacks=(), **changes):
@@ -60,6 +62,11 @@ def rolled_back(home):
     return run(home, "back", [back], **OFFLOAD), run(home, "skipped", [skip])
 
 
+def moved_to_one(home):
+    checkpoint = home / "exact-two" / "checkpoints" / "step_2"
+    return run(home, "exact-moved", **EXACT, **OFFLOAD, checkpoint__load_path=checkpoint), run(home, "exact", **EXACT)
+
+
 def peaks(home):
     """Of a step's device memory, and the bytes of the optimizer's state and of the pinned memory that holds it."""
     found = []
@@ -93,6 +100,8 @@ def run_all(home, ranks):
     cases = {name: functools.partial(with_and_without, home, name) for name in RANKS if RANKS[name] == ranks}
     if ranks == 1:
         cases |= {"rollback": functools.partial(rolled_back, home), "peaks": functools.partial(peaks, home)}
+    else:
+        cases |= {"exact": functools.partial(run, home, "exact-two", **EXACT, **OFFLOAD)}
     return each_apart(cases)
 
 
@@ -119,6 +128,14 @@ def test_offloading_changes_no_bit_and_no_checkpoint_and_may_change_at_a_resume(
     assert runs["plain"]["places"] == runs["from offloaded"]["places"] == {"elsewhere"}
     ends = (home / f"{optimizer}-{name}" / "checkpoints" / "step_4" for name in ("plain", "offloaded"))
     assert_identical(*map(stored_state, ends))
+
+
+def test_an_exact_run_with_offloaded_state_keeps_its_bits_from_two_ranks_to_one(home, gpu):
+    on_two = gpu(2)["exact"]
+    moved, unbroken = on_gpu(1, moved_to_one, home)[0]
+    assert on_two["places"] == moved["places"] == {"pinned"}
+    assert_identical(moved["weights"], unbroken["weights"])
+    assert_identical(*(stored_state(home / name / "checkpoints" / "step_4") for name in ("exact-moved", "exact")))
 
 
 def test_a_step_waits_once_and_at_most_once_more_for_offloaded_state(gpu):

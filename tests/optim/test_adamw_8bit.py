@@ -1,6 +1,7 @@
 """8-bit AdamW against torch's AdamW and arithmetic, and sharded against whole."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -143,6 +144,7 @@ def exact_recipe(home, name, **changes):
     settings = dict(optimizer__name="adamw_8bit", train__exact=True, train__micro_batch_size=1, train__max_steps=6)
     settings |= dict(train__precision="bf16", model__freeze=["layers.1.mlp"], checkpoint__save_hf_weights=False)
     settings |= dict(optimizer__groups=[{"params": ["lm_head"], "lr": 0.003}], optimizer__weight_decay=0.1)
+    settings |= dict(ema__enabled=True, ema__decay=0.5)
     return recipe(home / name, home / "rows.jsonl", home / "model", **settings | changes)
 
 
@@ -152,7 +154,7 @@ def unfreeze():
 
 def stored_state(checkpoint):
     reader = ShardReader(checkpoint)
-    tensors = {key: reader.empty(key, None) for key in reader.stored if key.startswith("optimizer.")}
+    tensors = {key: reader.empty(key, None) for key in reader.stored if key.startswith(("optimizer.", "ema."))}
     reader.read_into(tensors)
     return tensors
 
@@ -172,6 +174,7 @@ def test_any_sharding_gives_the_same_bits_and_a_run_moves_from_two_ranks_to_thre
     expected = stored_state(tmp_path / "unbroken" / "checkpoints" / "step_6")
     assert_identical(stored_state(tmp_path / "three" / "checkpoints" / "step_6"), expected)
     assert expected["optimizer.model.layers.1.mlp.up_proj.weight.exp_avg_codes"].dtype == torch.int8
+    assert "ema.model.layers.1.mlp.up_proj.weight" in expected
 
 
 def in_two_dimensions(home):
@@ -208,6 +211,16 @@ def test_a_rollback_drops_the_state_of_weights_that_were_unfrozen_since(tmp_path
     short = dict(train__max_steps=5, train__exact=False, train__micro_batch_size=None)
     ours = train(exact_recipe(tmp_path, "back", **short), [unfreeze(), save, back])
     assert_identical(ours, train(exact_recipe(tmp_path, "skipped", **short), [unfreeze(), skip]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("before", "now"), [("adamw", "adamw_8bit"), ("adamw_8bit", "adamw")])
+def test_a_resume_that_changes_the_width_of_the_state_is_refused(tmp_path, before, now):
+    write_rows(tmp_path / "rows.jsonl")
+    run = functools.partial(recipe, tmp_path / "run", tmp_path / "rows.jsonl", checkpoint__save_hf_weights=False)
+    train(run(optimizer__name=before, train__stop_after_steps=1))
+    with pytest.raises(UserError, match=rf"optimizer\.name is '{now}', but .* was trained with '{before}'"):
+        train(run(optimizer__name=now))
 
 
 def test_the_options_of_other_optimizers_are_refused(tmp_path):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
+from tests.optim.test_adamw_8bit import unfreeze
 from tests.ranks import run_on_ranks
 from tests.runs import PLAIN_SGD, assert_identical, count_labels, recipe, save_model, train, write_rows
 from trainer import BaseTrainer, UserError
@@ -110,7 +111,7 @@ def test_a_step_is_torchaos_in_a_plain_loop(tmp_path):
 def in_layouts(home, layouts):
     settings = FP8 | dict(train__max_steps=1)
     return {
-        name: train(recipe(home / name, home / "rows.jsonl", home / "model", **settings | changes))
+        name: train(recipe(home / name, home / "rows.jsonl", home / "model", **settings | changes), [unfreeze()])
         for name, changes in layouts.items()
     }
 
@@ -119,18 +120,22 @@ def in_layouts(home, layouts):
 def test_no_layout_changes_the_result_beyond_bf16s_rounding_and_exact_runs_keep_their_bits(tmp_path):
     write_rows(tmp_path / "rows.jsonl")
     save_model(tmp_path / "model")
-    exact = dict(train__exact=True, train__micro_batch_size=1, train__max_steps=3)
+    exact = dict(train__exact=True, train__micro_batch_size=1, train__max_steps=4, model__freeze=["layers.1.mlp"])
+    exact |= dict(optimizer__name="muon", optimizer__lr=0.01, ema__enabled=True, checkpoint__save_steps=2)
     one = {"whole": {}, "bf16": dict(train__precision="bf16"), "singly": dict(train__micro_batch_size=1)}
     one |= {"recomputed": dict(train__activation_checkpointing=True), "exact 1": exact}
     two = {"fsdp": {}, "hsdp": dict(parallel__replicate=2), "context": dict(parallel__context=2), "exact 2": exact}
     two |= {"tensor": dict(parallel__tensor=2)}  # Each rank has 24 of the 48 columns, and 8 of the 16.
     runs = in_layouts(tmp_path, one) | run_on_ranks(2, in_layouts, tmp_path, two)[0]
+    moved = exact | dict(checkpoint__load_path=tmp_path / "exact 2" / "checkpoints" / "step_2")
+    runs |= in_layouts(tmp_path, {"moved": moved})
     rounding = distance(runs["bf16"], runs["whole"])
     for name in ("singly", "fsdp", "hsdp", "context"):
         assert distance(runs[name], runs["whole"]) < 0.05 * rounding, name
     assert distance(runs["tensor"], runs["whole"]) < rounding
     assert_identical(runs["recomputed"], runs["whole"])
     assert_identical(runs["exact 2"], runs["exact 1"])
+    assert_identical(runs["moved"], runs["exact 1"])
 
 
 @pytest.mark.parametrize(
