@@ -42,7 +42,7 @@ def generate_in_each_layout(home, texts, tmp_path):
     assert len(gathers) == 1 + len(trainer.blocks)
 
     # The encoder's blocks run once and the decoder's for each token, so the ranks want different blocks.
-    asked = EACH_RANKS_PROMPTS[2][rank]
+    asked = PROMPTS[: 1 + 2 * rank]
     answers = [
         build_trainer(recipe_for(texts, "t5", f"{keeps}", generation__keep_gathered=keeps)).generate(
             asked, max_new_tokens=3 + 2 * rank
