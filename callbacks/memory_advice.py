@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -24,7 +25,7 @@ class MemoryAdvice(Callback):
             return
         ways = [*self._for_the_host()] if on_host else []
         if not on_host or self.trainer.device.type == "cpu":
-            ways += self._for_the_model()
+            ways += self._for_generation() if _was_generating(exception) else self._for_the_model()
         headline = f"Rank {self.trainer.rank} ran out of {'host' if on_host else 'device'} memory. You can:"
         advice = "\n  - ".join([headline, *(ways or ["give each rank more host memory"])])
         if self.trainer.world_size == 1:
@@ -43,6 +44,19 @@ class MemoryAdvice(Callback):
             yield f"set train.offload=[] if the GPU has room: it pins host memory for the {kinds}"
         if "activations" in args.train.offload and args.train.activation_checkpointing == "selective":
             yield "set train.activation_checkpointing=true: it keeps, and so offloads, much less"
+
+    def _for_generation(self) -> Iterator[str]:
+        """Which keeps no activations, so that nothing about micro-batches or checkpointing would help."""
+        trainer, settings = self.trainer, self.trainer.args.generation
+        if settings.batch_size != 1:
+            rounding = " (an exact run that has saved a checkpoint cannot change this)" * trainer.args.train.exact
+            size = settings.batch_size // 2 if settings.batch_size else 8
+            yield f"set generation.batch_size={size}: fewer answers at once, though a prompt's stay together{rounding}"
+        if trainer.world_size > 1 and settings.keep_gathered is not False:
+            yield "set generation.keep_gathered=false: one whole block at a time, several times slower"
+        yield from self._for_the_state()
+        yield f"lower generation.max_new_tokens from {settings.max_new_tokens}, which changes the result"
+        yield from (f"start a new run, whose result differs, with {change}" for change in self._for_a_new_run())
 
     def _for_the_model(self) -> Iterator[str]:
         yield from self._with_the_same_result()
@@ -65,12 +79,16 @@ class MemoryAdvice(Callback):
             yield "set train.activation_checkpointing=true: the same result, for about a third more time"
         if on_gpu and train.activation_checkpointing and "activations" not in train.offload:
             yield f"set {self._offloading('activations')}: the same result, with the blocks' inputs in host memory"
-        if on_gpu and "optimizer" not in train.offload and self._optimizer_has_state():
-            yield f"set {self._offloading('optimizer')}: the same result, with the optimizer's state in host memory"
         if not args.model.fast_path:
             yield f"set model.fast_path=true: no padding, no whole logits, and long sequences in tiles{rounding}"
         if args.profiler.enabled:
             yield "set profiler.enabled=false"
+        yield from self._for_the_state()
+
+    def _for_the_state(self) -> Iterator[str]:
+        on_gpu = self.trainer.device.type != "cpu"
+        if on_gpu and "optimizer" not in self.trainer.args.train.offload and self._optimizer_has_state():
+            yield f"set {self._offloading('optimizer')}: the same result, with the optimizer's state in host memory"
         settings = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
         if on_gpu and "expandable_segments" not in settings:
             yield "set PYTORCH_ALLOC_CONF=expandable_segments:True in the environment, against fragmentation"
@@ -97,3 +115,8 @@ class MemoryAdvice(Callback):
         """And is one of ours, which are known to work with it offloaded."""
         name = self.trainer.args.optimizer.name.lower()
         return name in ("adamw", "adamw_8bit", "muon") or (name == "sgd" and bool(self.trainer.args.optimizer.momentum))
+
+
+def _was_generating(exception: BaseException) -> bool:
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(exception.__traceback__))
+    return "trainer.generation.transformers_engine" in modules

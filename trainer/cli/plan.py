@@ -13,6 +13,7 @@ from trainer.plan.estimate import Estimate, estimate
 from trainer.run.processes import Crash
 
 PHASES = {
+    "generating": "generation",
     "representing": "the pass for representations",
     "forward": "the forward pass",
     "backward": "the backward pass",
@@ -57,6 +58,9 @@ def _report(found: Estimate, device: Device, fits: bool | None) -> Iterator[str]
     if found.ema_bytes_per_rank:
         yield f"  EMA          {_size(found.ema_bytes_per_rank):>11}"
     yield f"  activations  {_size(found.activation_bytes_per_rank):>11}"
+    if found.answers_per_generation:
+        answers = f"{found.answers_per_generation:,} answers at once"
+        yield f"  generation   {_size(found.generation_bytes_per_rank):>11}  for {answers}, before the activations"
     when = PHASES.get(found.peak_phase, "the update")
     yield f"  peak         {_size(found.peak_bytes_per_rank):>11}  in {when}, with temporary tensors"
     if found.host_bytes_per_rank:
@@ -84,8 +88,10 @@ def _advice(trials: list[Trial]) -> Iterator[str]:
 def _notes(trial: Trial) -> Iterator[str]:
     if trial.host_bytes_per_rank:
         yield f"Each rank pins {_size(trial.host_bytes_per_rank)} of host memory."
-    if trial.changes_result:
-        yield f"This changes the result, so it needs a new run: {', '.join(trial.changes_result)}."
+    if fixed := [key for key in trial.changes_result if key in trial.needs_new_run]:
+        yield f"This changes the result, so it needs a new run: {', '.join(fixed)}."
+    if free := [key for key in trial.changes_result if key not in trial.needs_new_run]:
+        yield f"This changes the result: {', '.join(free)}."
     if rounding := [key for key in trial.needs_new_run if key not in trial.changes_result]:
         yield f"An exact run that is under way cannot change {', '.join(rounding)}."
 

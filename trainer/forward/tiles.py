@@ -114,7 +114,7 @@ class _Call:
         self.forward = forward
         self.names = names
         self.rows = rows
-        self.weights = [
+        self.weights: list[tuple[nn.Module, str, Tensor]] = [
             (module, name, weight)
             for module in layer.modules()
             for name, weight in module._parameters.items()

@@ -21,12 +21,15 @@ from trainer.progress import note_progress
 
 def fits_unsharded(model: nn.Module, dtype: torch.dtype, world: DistContext) -> bool:
     """Whether the whole weights take at most half of the memory that is free on this rank."""
-    needed = sum(weight.numel() * min(weight.itemsize, dtype.itemsize) for weight in model.parameters())
     if world.device.type == "cpu":
         free = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     else:
         free = gpu_memory(world) - torch.get_device_module(world.device).memory_allocated(world.device)
-    return needed <= free // 2
+    return unsharded_bytes(model, dtype) <= free // 2
+
+
+def unsharded_bytes(model: nn.Module, dtype: torch.dtype) -> int:
+    return sum(weight.numel() * min(weight.itemsize, dtype.itemsize) for weight in model.parameters())
 
 
 @contextmanager

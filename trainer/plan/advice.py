@@ -101,6 +101,11 @@ class _Search:
                 yield from offload
             yield from quantize
             return
+        if last.peak_phase == "generating":
+            if last.prompts_per_generation > 1:
+                yield {"generation.batch_size": _fitting_answers(last, room)}
+            if ranks > 1 and args.generation.keep_gathered is not False:
+                yield {"generation.keep_gathered": False}
         kept = train.keep_gathered
         if ranks > 1 and (last.parameters <= LARGEST_KEPT_GATHERED["cuda"] if kept is None else kept):
             yield {"train.keep_gathered": False}
@@ -123,8 +128,11 @@ class _Search:
             more: Changes = {"--world-size": ranks * 2} if last.layout["shard"] % 2 else {}
             yield {**more, "parallel.context": last.layout.get("context", 1) * 2}
         yield from quantize
-        if shorten and last.unit == "tokens" and last.max_seq_len > 256:
+        new_tokens = args.generation.max_new_tokens if last.answers_per_generation else 0
+        if shorten and last.unit == "tokens" and last.max_seq_len > max(256, 2 * new_tokens):
             yield {"data.max_seq_len": last.max_seq_len // 2}
+        if shorten and new_tokens >= max(128, 2 * args.generation.min_new_tokens):
+            yield {"generation.max_new_tokens": new_tokens // 2}
 
     def _try(self, changes: Changes) -> tuple[Trial, Estimate] | None:
         """None if the trainer refuses the changes."""
@@ -148,13 +156,21 @@ class _Search:
         fixed = [key for key in changes if is_under(key, FIXED)]
         if_exact = [key for key in changes if args.train.exact and key in FIXED_IF_EXACT]
         peak = found.peak_bytes_per_rank
-        return Trial(words, peak, peak <= self.room, found.host_bytes_per_rank, fixed, fixed + if_exact), found
+        other_result = [key for key in changes if key in fixed or key == "generation.max_new_tokens"]
+        return Trial(words, peak, peak <= self.room, found.host_bytes_per_rank, other_result, fixed + if_exact), found
 
 
 def _fitting_size(last: Estimate, room: int) -> int:
     """The largest power of two that should fit. One image at a time would be slow, and would ruin BatchNorm."""
     share = (room - last.state_bytes) / max(1, last.peak_bytes_per_rank - last.state_bytes)
     return 2 ** (max(1, int(last.examples_per_pass * share)).bit_length() - 1)
+
+
+def _fitting_answers(last: Estimate, room: int) -> int:
+    """In whole groups, since a prompt's samples stay together."""
+    share = 1 - (last.peak_bytes_per_rank - room) / last.generation_bytes_per_rank
+    group = last.answers_per_generation // last.prompts_per_generation
+    return group * max(1, int(last.prompts_per_generation * share))
 
 
 def _changed(args: Recipe, changes: Changes) -> Recipe:

@@ -18,11 +18,13 @@ from trainer.export.write import export_dtype, tensors_to_store
 from trainer.forward import CausalForward
 from trainer.forward.experts import expert_layers
 from trainer.forward.mixers import is_mixer
+from trainer.generation.transformers_engine import TransformersEngine
 from trainer.model.dropout import switch_off_attention_dropout
 from trainer.model.quantize import count_parameters
 from trainer.optim.gradients import Gradients
 from trainer.plan.cuda_kernels import with_the_devices_norm
 from trainer.plan.devices import WITHOUT_FP8, Device
+from trainer.plan.generation import HeaviestBatch
 from trainer.plan.global_batch import with_whole_batch
 from trainer.plan.memory import Memory, bytes_of
 from trainer.plan.stand_ins import StandIns
@@ -44,6 +46,8 @@ class Estimate:
     optimizer_bytes_per_rank: int
     ema_bytes_per_rank: int
     activation_bytes_per_rank: int
+    generation_bytes_per_rank: int
+    """What a rollout's generation holds at its peak, beyond what training holds between steps."""
     peak_bytes_per_rank: int
     peak_phase: str
     host_bytes_per_rank: int
@@ -56,6 +60,9 @@ class Estimate:
     passes_per_step: int
     tokens_per_pass: int
     examples_per_pass: int
+    prompts_per_generation: int
+    answers_per_generation: int
+    """Of the heaviest batch that a rank writes. 0 if no generation was planned."""
     checkpoint_bytes: int
     export_bytes: int
     assumed: list[str]
@@ -88,7 +95,8 @@ def _dry_run(args: Recipe, ranks: int, device: Device) -> Estimate:
     trainer = stand_ins.trainer
     try:
         work = find_workload(trainer)
-        step = _MeasuredStep(trainer, work, memory)
+        generation = _heaviest_generation(trainer, work)
+        step = _MeasuredStep(trainer, work, generation, memory)
     except (DataDependentOutputException, DynamicOutputShapeException) as error:
         problem = f"{error.func} needs the values in a tensor, and a plan has only shapes."
         way = "Measure a few real steps with memory_monitor.enabled=true."
@@ -116,6 +124,9 @@ def _dry_run(args: Recipe, ranks: int, device: Device) -> Estimate:
         assumed.append("Convolutions and scans run in transformers' plain form, not in the kernels of a package.")
     if device.target != "cpu" and trainer.dtype == torch.bfloat16 and not is_language_model:
         not_modelled.insert(1, "the operations that autocast runs in fp32 on CUDA and in bf16 on a CPU, such as norms")
+    if trainer.has_rollout:
+        assumed.append("Answers are as long as makes a pass heaviest, and share a prompt only within their group.")
+        not_modelled.append("the rewards' own passes" if generation else "generation by your engine, and the rewards")
     if step.memory.guessed & {"representing", "forward", "backward"}:
         assumed.append("The step branches on values, which a plan lacks: each number is taken as 1, each mask as true.")
     return Estimate(
@@ -129,6 +140,7 @@ def _dry_run(args: Recipe, ranks: int, device: Device) -> Estimate:
         optimizer_bytes_per_rank=bytes_of(states),
         ema_bytes_per_rank=bytes_of(averages),
         activation_bytes_per_rank=step.activations,
+        generation_bytes_per_rank=step.generation,
         peak_bytes_per_rank=step.memory.peak,
         peak_phase=step.memory.peak_phase,
         host_bytes_per_rank=step.memory.pinned_peak,
@@ -139,6 +151,8 @@ def _dry_run(args: Recipe, ranks: int, device: Device) -> Estimate:
         passes_per_step=work.num_micro_batches,
         tokens_per_pass=work.tokens_per_pass,
         examples_per_pass=work.examples_per_pass,
+        prompts_per_generation=generation.prompts if generation else 0,
+        answers_per_generation=generation.answers if generation else 0,
         checkpoint_bytes=sum(tensor.numel() * tensor.element_size() for tensor in saved) + ranks * bytes_of(buffers),
         export_bytes=_export_bytes(trainer),
         assumed=[*stand_ins.notes, *assumed],
@@ -146,28 +160,41 @@ def _dry_run(args: Recipe, ranks: int, device: Device) -> Estimate:
     )
 
 
+def _heaviest_generation(trainer: BaseTrainer, work: Workload) -> HeaviestBatch | None:
+    """A family's own engine is not built, since it may start a server."""
+    if work.longest_prompt is None or type(trainer).build_engine is not BaseTrainer.build_engine:
+        return None
+    engine = trainer.build_engine()
+    assert isinstance(engine, TransformersEngine)
+    return HeaviestBatch(trainer, engine, work.longest_prompt)
+
+
 class _MeasuredStep:
     """One step of the trainer's `TrainModule`. No callback is built, since one may write files or open a tracker."""
 
-    def __init__(self, trainer: BaseTrainer, work: Workload, memory: Memory) -> None:
+    def __init__(self, trainer: BaseTrainer, work: Workload, generation: HeaviestBatch | None, memory: Memory) -> None:
         self.memory = memory
-        self.activations = 0
+        self.activations = self.generation = 0
         self._before_forward = 0
         module = trainer.train_module
         module.on_phase = self._enter_phase
         for model in (trainer.parallel_model, *trainer.frozen.values()):
             for forward in CausalForward.within(model.module):
-                forward.shares_prefixes = False  # A plan must hold for the batch in which nothing is shared.
+                # A plan must hold for the batch in which nothing is shared. A rollout always shares its prompts.
+                forward.shares_prefixes &= trainer.has_rollout
         with self.memory.counting(), with_the_devices_norm(memory.dry_run):
             Gradients(module.optimizer, trainer.world)  # Zeros, for the update in which an optimizer makes its state.
             module.update()
+            if generation:
+                between_steps = memory.live
+                self.generation = generation.measure(memory) - between_steps
             step = trainer.step = Step(work.local_batch, 1, trainer.layout, trainer.prepare)
             with with_whole_batch(module, work.examples_per_step, memory.dry_run):
                 module.forward_backward(step, trainer.compute_loss, after_micro_batch=lambda: None)
             module.update()
 
     def _enter_phase(self, phase: str) -> None:
-        self.memory.phase = phase
+        self.memory.begin_phase(phase)
         if phase == "forward":
             self._before_forward = self.memory.own_bytes()
         elif phase == "backward":
@@ -178,7 +205,8 @@ def _run_length(stand_ins: StandIns, work: Workload) -> tuple[int | None, int | 
     """The steps and the tokens, as far as they are known, and what was assumed."""
     trainer, train = stand_ins.trainer, stand_ins.args.train
     if stand_ins.no_data:
-        length = work.local_batch.dummy_example.length
+        longest = trainer.largest_rollout(work.longest_prompt) if work.longest_prompt else []
+        length = sum(example.length for example in longest or [work.local_batch.dummy_example])
         return train.max_steps, train.max_steps and train.max_steps * train.global_batch_size * length, []
     steps, tokens, notes = trainer.state.max_steps, count_tokens(trainer), []
     if work.steps_seen < steps and trainer.speed_unit == "tokens":
@@ -203,6 +231,8 @@ def _not_modelled(args: Recipe, device: Device) -> Iterator[str]:
     else:
         yield "CUDA's context, NCCL's buffers, scratch space other than attention's, and gaps between allocations"
     yield "loading, evaluating, saving and exporting"
+    if args.eval.metrics:
+        yield "the generation for eval.metrics, with its key-value cache and gathered weights"
     if args.callbacks:
         yield f"what your callbacks hold ({', '.join(args.callbacks)})"
     if args.train.compile:

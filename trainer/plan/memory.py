@@ -46,7 +46,7 @@ class Memory(TorchDispatchMode):
         """Of each live storage, by its id."""
         self.resized: set[int] = set()
         """The storages that FSDP fills with a block's whole weights."""
-        self.live = self.peak = 0
+        self.live = self.peak = self.phase_peak = 0
         self.pinned: dict[int, int] = {}
         """What each live storage in host memory takes there."""
         self.pinned_peak = 0
@@ -96,7 +96,7 @@ class Memory(TorchDispatchMode):
             if type(each) in (Tensor, FakeTensor):
                 self._count(each.untyped_storage())
         if self.dry_run.target != "cpu":
-            self._note_peak(self.live + scratch_bytes(func, args, self.deterministic))
+            self.note_peak(self.live + scratch_bytes(func, args, self.deterministic))
         return result
 
     def _run_fake(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -104,7 +104,7 @@ class Memory(TorchDispatchMode):
         if func.namespace == "aten" and name.endswith("_") and torch.Tag.inplace_view not in func.tags:
             return args[0] if func._schema.returns else None  # only values would change
         if name in GLOO_COPIES and self.dry_run.target == "cpu":
-            self._note_peak(self.live + max(tensor.nbytes for tensor in args[:2]))
+            self.note_peak(self.live + max(tensor.nbytes for tensor in args[:2]))
         if func is aten._local_scalar_dense.default:
             self.guessed.add(self.phase)
             return 1.0 if args[0].is_floating_point() else True if args[0].dtype == torch.bool else 1
@@ -132,7 +132,7 @@ class Memory(TorchDispatchMode):
             weakref.finalize(storage, self._free, key)
         self.live += storage.nbytes() - self.sizes.get(key, 0)
         self.sizes[key] = storage.nbytes()
-        self._note_peak(self.live)
+        self.note_peak(self.live)
         return storage
 
     def _count_pinned(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
@@ -142,7 +142,11 @@ class Memory(TorchDispatchMode):
             self.pinned_peak = max(self.pinned_peak, sum(self.pinned.values()))
         return storage
 
-    def _note_peak(self, size: int) -> None:
+    def begin_phase(self, phase: str) -> None:
+        self.phase, self.phase_peak = phase, self.live
+
+    def note_peak(self, size: int) -> None:
+        self.phase_peak = max(self.phase_peak, size)
         if size > self.peak:
             self.peak, self.peak_phase = size, self.phase
 

@@ -1,15 +1,19 @@
 """What a run's data asks of a rank: how many steps and tokens, and the heaviest forward passes."""
 
+import bisect
+import copy
 import glob
 import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from unittest.mock import patch
 
 from trainer.base import BaseTrainer
 from trainer.config import Recipe
 from trainer.data import Example, LocalBatch
 from trainer.data.steps import IndexedSteps
+from trainer.forward import CausalForward
 
 EXAMPLES_TO_SCAN = 20_000
 EXAMPLES_TO_LOAD = 256
@@ -40,6 +44,8 @@ class Workload:
     steps_seen: int
     tokens_per_step: float
     """Of rank 0, times the number of ranks."""
+    longest_prompt: Example | None
+    """Of a family with a rollout."""
 
 
 def find_workload(trainer: BaseTrainer) -> Workload:
@@ -56,14 +62,27 @@ def find_workload(trainer: BaseTrainer) -> Workload:
 
     def split(sequences: list[list[Example]]) -> list[list[Example]]:
         if trainer.has_rollout:
-            return trainer.split_groups([trainer.largest_rollout(each) for own in sequences for each in own])
+            return trainer.split_groups(_roll_out(trainer, sequences))
         return sequences if trainer.train_dataloader.cut else trainer.split_into_micro_batches(sequences)
 
-    steps = [groups for sequences in _first_steps(trainer) if (groups := split(sequences))]
+    seen = [sequences for sequences in _first_steps(trainer) if sequences]
+    steps = [groups for sequences in seen if (groups := split(sequences))]
     firsts, laters = [groups[0] for groups in steps], [group for groups in steps for group in groups[1:]]
     indexed = trainer.train_dataloader.steps
     if isinstance(indexed, IndexedSteps) and indexed.lengths is not None and len(steps) < trainer.state.max_steps:
-        (laters or firsts).append(split([[indexed.example(int(indexed.lengths.argmax()), 0)]])[0])
+        longest = [[indexed.example(int(indexed.lengths.argmax()), 0)]]
+        (laters or firsts).append(split(longest)[0])
+        seen.append(longest)
+    prompt = None
+    if trainer.has_rollout:
+        prompts = (example for sequences in seen for own in sequences for example in own)
+        prompt = max(prompts, key=lambda example: example.length)
+        # An exact run cuts the global batch, so one rank's micro-batch can hold the prompts of several.
+        ranks = trainer.layout.data_ranks if trainer.args.train.exact else 1
+        fullest = [_fullest_micro_batch(trainer, sequences * ranks) for sequences in seen]
+        firsts += fullest
+        if max(map(len, steps)) > 2:  # Of two that are half empty, only one can fill up.
+            laters += fullest
     groups = [max(candidates, key=cost) for candidates in (firsts, laters) if candidates]
     micro_batches = [trainer.make_micro_batch(group) for group in groups]
     local_batch = LocalBatch(
@@ -73,7 +92,33 @@ def find_workload(trainer: BaseTrainer) -> Workload:
     tokens = sum(example.length for groups in steps for group in groups for example in group)
     per_step = tokens * trainer.layout.data_ranks / len(steps)
     examples = max(sum(map(len, groups)) for groups in steps)
-    return Workload(local_batch, max(map(len, steps)), cost(heaviest)[0], len(heaviest), examples, len(steps), per_step)
+    passes = max(map(len, steps))
+    return Workload(local_batch, passes, cost(heaviest)[0], len(heaviest), examples, len(steps), per_step, prompt)
+
+
+def _roll_out(trainer: BaseTrainer, sequences: list[list[Example]]) -> list[list[Example]]:
+    """Each prompt gets a first token of its own, since the plan must hold for prompts that have nothing in common."""
+    prompts = [copy.copy(example) for own in sequences for example in own]
+    if isinstance(trainer.forward, CausalForward):
+        for number, prompt in enumerate(prompts):
+            ids = prompt["input_ids"].copy()
+            ids[0] = number % trainer.forward.vocabulary
+            prompt.fields = {**prompt.fields, "input_ids": ids}
+    return list(map(trainer.largest_rollout, prompts))
+
+
+def _fullest_micro_batch(trainer: BaseTrainer, sequences: list[list[Example]]) -> list[Example]:
+    """The longest answers can leave half of a micro-batch empty, where slightly shorter ones let another group in."""
+    settings = trainer.args.generation
+
+    def first(new_tokens: int) -> list[Example]:
+        with patch.object(settings, "max_new_tokens", new_tokens):
+            return trainer.split_groups(_roll_out(trainer, sequences))[0]
+
+    longest = first(settings.max_new_tokens)
+    lengths = range(max(1, settings.min_new_tokens), settings.max_new_tokens)
+    with_more = bisect.bisect_left(lengths, True, key=lambda length: len(first(length)) <= len(longest))
+    return first(lengths[with_more - 1]) if with_more else longest
 
 
 def count_tokens(trainer: BaseTrainer) -> int | None:
