@@ -1,5 +1,7 @@
 """Muon against torch's own, against plain arithmetic, and sharded against unsharded."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -58,7 +60,12 @@ def on_two_ranks(home):
     weights = train(recipe(home / "2", home / "rows.jsonl", home / "model", **MUON))
     mesh = init_device_mesh("cpu", (2,))
     placements = (Shard(0), Shard(1), Replicate())
-    return weights, [three_steps(muon, lambda t, p=p: distribute_tensor(t, mesh, [p])) for p in placements]
+    moves = [three_steps(muon, lambda t, p=p: distribute_tensor(t, mesh, [p])) for p in placements]
+    with mock.patch("torch.distributed.all_to_all_single", wraps=torch.distributed.all_to_all_single) as exchange:
+        three_steps(muon, lambda t: distribute_tensor(t, mesh, [Shard(0)]), [(4, 10)] * 6)
+    # In a step, a rank gets three of the six matrices, and its half of each result.
+    assert sum(call.args[0].numel() for call in exchange.call_args_list) == 3 * (3 * 40 + 6 * 20)
+    return weights, moves
 
 
 def test_it_follows_torchs_muon_which_computes_in_bf16():

@@ -1,6 +1,7 @@
 """Muon for the hidden matrices, and AdamW for all other weights, as one optimizer."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from trainer.optim.adamw import fused_adamw
-from trainer.parallel.dtensor import assign, full_tensor, to_local
+from trainer.parallel.dtensor import to_local
+from trainer.parallel.owners import Owners
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
 """Keller Jordan's Newton-Schulz coefficients."""
@@ -43,6 +45,7 @@ class Muon(Optimizer):
         # `fused` also tells `load_state_dict` to keep the step counts on the device.
         super().__init__(params, {**options, "muon": False, "fused": True})
         self.compute_dtype = torch.float32
+        self.owners = Owners()
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -57,25 +60,19 @@ class Muon(Optimizer):
         return loss
 
     def _muon(self, parameters: list[Any], group: dict[str, Any]) -> None:
-        """A matrix must be whole to be orthogonalised. Each rank takes one in turn, and sends the result to all."""
+        """A matrix must be whole to be orthogonalised, so each goes to one rank."""
         sharded = any(isinstance(parameter, DTensor) for parameter in parameters)
-        rank, ranks = (dist.get_rank(), dist.get_world_size()) if sharded else (0, 1)
+        ranks = dist.get_world_size() if sharded else 1
+        work = partial(orthogonalise, steps=group["ns_steps"])
         parameters = sorted(parameters, key=lambda parameter: parameter.shape)  # for even shares of the work
         for start in range(0, len(parameters), ranks):
-            batch, own = parameters[start : start + ranks], None
-            for owner, parameter in enumerate(batch):
-                direction = full_tensor(self._direction(parameter, group["momentum"]))
-                own = direction if owner == rank else own
-            own = None if own is None else orthogonalise(own, group["ns_steps"])
-            for owner, parameter in enumerate(batch):
-                update: Any = own if owner == rank else direction.new_empty(parameter.shape)
-                if sharded:
-                    dist.broadcast(update, owner)
-                    update, everything = torch.empty_like(parameter), update
-                    assign(update, everything)
+            batch = parameters[start : start + ranks]
+            directions = [self._direction(parameter, group["momentum"]) for parameter in batch]
+            updates = self.owners.map(work, directions) if sharded else map(work, directions)
+            for parameter, update in zip(batch, updates, strict=True):
                 size = 0.2 * max(parameter.shape[-2:]) ** 0.5
                 weight = to_local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
-                weight.add_(to_local(update), alpha=-group["lr"] * size)
+                weight.add_(update, alpha=-group["lr"] * size)
 
     def _direction(self, parameter: Any, momentum: float) -> Tensor:
         state = self.state[parameter]

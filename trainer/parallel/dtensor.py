@@ -2,6 +2,7 @@
 
 import logging
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,12 +43,25 @@ def count_shards(tensor: Tensor) -> int:
     return math.prod(size for size, placement in sizes if not placement.is_replicate())
 
 
+class Region(NamedTuple):
+    """Where one rank's part lies in a whole tensor."""
+
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+
+    def of(self, whole: Tensor) -> Tensor:
+        return whole[tuple(slice(start, start + size) for start, size in zip(self.offset, self.shape, strict=True))]
+
+
+def own_region(tensor: Tensor) -> Region:
+    if not isinstance(tensor, DTensor):
+        return Region(tuple(tensor.shape), (0,) * tensor.ndim)
+    return Region(*compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements))
+
+
 def own_part(like: Tensor, value: Tensor) -> Tensor:
     """A view of the whole `value`: the part that this rank has of `like`."""
-    if not isinstance(like, DTensor):
-        return value
-    shape, offset = compute_local_shape_and_global_offset(like.shape, like.device_mesh, like.placements)
-    return value[tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))]
+    return own_region(like).of(value) if isinstance(like, DTensor) else value
 
 
 @torch.no_grad()
