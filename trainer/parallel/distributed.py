@@ -2,9 +2,10 @@
 
 import functools
 import os
+import pickle
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -57,8 +58,28 @@ class CpuGroup:
 
     def run_on_rank0(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 while the others wait. All get its result, or its error."""
-        result: Any = self.run_on_all_ranks(lambda: work() if self.rank == 0 else None)[0]
-        return result
+        if self.rank != 0:
+            result, failure = self._from_rank0((None, None))
+            if failure is not None:
+                raise failure
+            return cast(T, result)
+        try:
+            result = work()
+        except Exception as error:
+            self._from_rank0((None, _for_other_ranks(error, 0)))
+            raise
+        return self._from_rank0((result, None))[0]
+
+    def _from_rank0(self, value: T) -> T:
+        """Also a barrier. An all-gather would pad every rank's value to the size of rank 0's."""
+        if self.group is None:
+            return value
+        data = pickle.dumps(value) if self.rank == 0 else b""
+        size = torch.tensor(len(data))
+        dist.all_reduce(size, group=self.group)
+        buffer = bytearray(data or int(size))
+        dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, group=self.group)
+        return cast(T, pickle.loads(buffer))
 
 
 class DistContext(CpuGroup):
