@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import subprocess
+from datetime import UTC, datetime
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -65,6 +66,20 @@ def test_the_page_holds_each_value_and_mark_at_its_step():
     assert page.runs[0]["series"]["loss"] == {"steps": [1, 2, 3], "values": [3.0, None, 2.5]}
     assert page.runs[0]["marks"] == [[1, "save"], [2, "skip"], [3, "resume"]]
     assert "finished" in page.texts
+
+
+def test_goodput_is_the_share_of_the_time_that_went_into_steps_that_were_kept():
+    def event(seconds, kind, step, **details):
+        return {"time": datetime.fromtimestamp(1e9 + seconds, UTC).isoformat(), "event": kind, "step": step, **details}
+
+    events = [event(-900, "start", 0), event(-800, "finish", 7)]  # an earlier run in the same folder
+    events += [event(5, "start", 0, startup_seconds=5), event(25, "start", 0, startup_seconds=5)]
+    events += [event(40, "skip", 4), event(50, "save", 10), event(80, "stop", 15, signal=True)]
+    events += [event(120, "resume", 15, startup_seconds=5), event(150, "stop", 20)]
+    events += [event(5010, "resume", 20, startup_seconds=10), event(5040, "save", 25)]
+    records = [{"step": step, "step_time": seconds} for step, seconds in ((10, 2.0), (20, 4.0), (30, 3.0), (40, 9.0))]
+    kept, total = 9 * 2 + 10 * 4 + 5 * 3, 150 + 40
+    assert f"{kept / total:.0%}" in report(write_run("run", records, events)).texts
 
 
 def test_runs_of_one_name_are_told_apart_and_an_empty_run_is_listed():

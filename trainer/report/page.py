@@ -10,6 +10,7 @@ import numpy as np
 
 from trainer.aliases import Json
 from trainer.report import samples
+from trainer.report.goodput import goodput
 from trainer.report.runs import Run, Series, is_number
 
 logger = logging.getLogger("surefoot")
@@ -156,6 +157,7 @@ def _summary(run: Run, leads: list[str], units: list[str]) -> Json:
         "step": max((int(series.steps[-1]) for series in run.metrics.values()), default=None),
         "figures": figures,
         "speeds": [np.median(each) if len(each) else None for each in speeds],
+        "goodput": f"{share:.0%}" if (share := goodput(run)) else "",
         "counts": Counter(kinds),
     }
 

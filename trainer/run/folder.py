@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -43,6 +44,7 @@ class RunFolder:
         self.path = local_path(args.output_dir, str(args.error("output_dir", "")).rstrip())
         self.samples = SampleLog(self.path, writes=world.rank == 0)
         self._lock = RunLock(self.path / ".lock")
+        self.locked_at = time.monotonic()
         world.run_on_rank0(self._check_extra_files)
         world.run_on_rank0(self._check_ours)
         self.lock()
@@ -57,6 +59,8 @@ class RunFolder:
             raise
 
     def lock(self) -> None:
+        if self.world.rank == 0 and self._lock.descriptor is None:
+            self.locked_at = time.monotonic()
         self.world.run_on_rank0(self._take_lock)
         self.world.run_on_rank0(self._claim_links)
 
@@ -104,7 +108,7 @@ class RunFolder:
 
     def history(self) -> list[Event]:
         """The events since the run last started from nothing. All ranks call this together."""
-        return since_last_start(self.world.run_on_rank0(self.events))
+        return self.world.run_on_rank0(lambda: since_last_start(self.events()))
 
     def append(self, name: str, values: Mapping[str, object], sync: bool = False) -> None:
         """One line of strict JSON, in which a number that is not finite is null."""

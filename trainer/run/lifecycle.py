@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
@@ -129,6 +130,7 @@ class Run:
         details["arithmetic"] = asdict(arithmetic)
         details["settings"] = step_settings(self.args)
         details["callbacks"] = digest_callbacks(self.args, self.hooks.users())
+        details["startup_seconds"] = round(time.monotonic() - self.folder.locked_at, 1)
         if resumed:
             warn_if_bits_change(history, arithmetic)
             logger.info(f"Resuming from {self.loaded or 'memory'} at step {state.global_step}.")
