@@ -56,7 +56,7 @@ class ReplayRun(Run):
         shape_steps = tuple(step_settings(self.args))  # The other changes are the replay's, and not for `on_load`.
         self.changes = {key: values for key, values in self.changes.items() if is_under(key, shape_steps)}
 
-    def begin(self, micro_batch_size: int | None, micro_batch_tokens: int, unit: str) -> bool:
+    def begin(self, micro_batch_size: int | None, micro_batch_tokens: int, unit: str, has_rollout: bool) -> bool:
         self.arithmetic = Arithmetic.measure(self.provenance.model, micro_batch_size, micro_batch_tokens)
         with preserved_rng() if self.loaded else nullcontext():
             self.hooks.call("on_train_begin")
