@@ -125,9 +125,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", choices=MODELS, default="qwen3_5")
-    parser.add_argument("--steps", type=int, default=6, help="of 16 examples; the first is not timed")
+    parser.add_argument("--steps", type=int, default=4, help="of 16 examples; the first is not timed")
     parser.add_argument("--micro-batch-size", type=int, help="default: by tokens, and for padding by length too")
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     options = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
