@@ -21,7 +21,8 @@ class SpikeGuard(Callback):
 
     def on_pre_optimizer_step(self, state: TrainerState, *, loss: float, grad_norm: float, **kwargs: object) -> None:
         config = self.trainer.args.spike_guard
-        reason = self._judge("loss", loss, config.loss_factor)
+        # A policy's loss is noise around 0, so that any value may be many times the recent ones.
+        reason = self._judge("loss", loss, math.inf if self.trainer.has_rollout else config.loss_factor)
         reason = reason or self._judge("grad_norm", grad_norm, config.grad_norm_factor)
         self.in_a_row = self.in_a_row + 1 if reason else 0
         if not reason:

@@ -2,7 +2,9 @@
 
 import asyncio
 import math
+import random
 import shutil
+import sys
 
 import pytest
 import torch
@@ -10,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from callbacks import Callback
 from tests.generation.inputs import END, GRPO, HERE, byte_sum, greedy_ids, length, trainer_for
-from tests.runs import PLAIN_SGD, lines
-from tests.tasks.inputs import new_tokenizer
+from tests.runs import PLAIN_SGD, events, lines
+from tests.tasks.inputs import new_tokenizer, write_jsonl
 from trainer import UserError
 from trainer.data import IGNORE
 
@@ -141,6 +143,10 @@ def gives_text(completions, lucky_number):
     return ["1" if number == 2 else 0 for number in lucky_number]
 
 
+def exits(completions, lucky_number):
+    return [sys.exit() if number == 2 else 0 for number in lucky_number]
+
+
 async def raises_later(completions, lucky_number):
     return raises(completions, lucky_number)
 
@@ -150,6 +156,7 @@ async def raises_later(completions, lucky_number):
     [
         ("raises", r"raised ZeroDivisionError.*test_grpo.py:\d+, on the row"),
         ("raises_later", r"raised ZeroDivisionError.*test_grpo.py:\d+, on the row"),
+        ("exits", r"raised SystemExit.*test_grpo.py:\d+, on the row"),
         ("gives_nan", "returned nan for the completion .* of"),
         ("gives_text", "returned '1' for the completion .* of"),
         ("gives_too_few", r"returned 1 value\(s\) for the 4 completion\(s\) of"),
@@ -159,6 +166,9 @@ def test_a_faulty_reward_is_named_with_its_row(home, tmp_path, function, says):
     own = dict(task__rewards={"mine": f"{OWN}:{function}"}, task__reward_weights={}, data__shuffle=False)
     with pytest.raises(UserError, match=f"task.rewards.mine {says} \\S*prompts.jsonl:3"):
         trainer_for(tmp_path, home, **GRPO | own).train()
+
+
+STREAMED = dict(data__streaming=True, train__max_steps=1)
 
 
 def wants_a_solution(completions, solution, **columns):
@@ -171,6 +181,7 @@ def wants_a_solution(completions, solution, **columns):
         (dict(task__rewards={}, task__reward_weights={}), "task.rewards is empty"),
         (dict(task__reward_weights={"lenght": 1}), "task.reward_weights.lenght .* sum, length"),
         (dict(task__rewards={"length": f"{OWN}:wants_a_solution"}), "takes `solution`, but .*completion, lucky_number"),
+        (dict(task__rewards={"length": f"{OWN}:wants_a_solution"}, **STREAMED), "takes `solution`"),
         (dict(task__rewards={"length": "exact_mach"}), "must be exact_match, path/file.py:function"),
         (dict(task__rewards={"length": {"_target_": "exact_match", "pattern": "("}}), "cannot score .*:1: missing \\)"),
         (dict(task__rewards={"length": {"_target_": "exact_match", "regex": "a"}}), "regex is no argument.*pattern"),
@@ -184,6 +195,39 @@ def test_a_mistake_is_told_before_the_model_is_built(home, tmp_path, monkeypatch
     monkeypatch.delattr("trainer.base.BaseTrainer.build_model")
     with pytest.raises(UserError, match=says):
         trainer_for(tmp_path, home, **GRPO | changes)
+
+
+def changes_its_arguments(prompts, completions, **columns):
+    for prompt, completion in zip(prompts, completions, strict=True):
+        prompt += completion
+    return [None if tests is None else len(prompt) for prompt, tests in zip(prompts, columns["tests"], strict=True)]
+
+
+async def draws(completions, tests):
+    return [random.random() for _ in completions]
+
+
+def test_functions_get_their_own_copies_and_none_for_a_column_that_only_a_small_source_has(home, tmp_path):
+    row = {"prompt": [{"role": "user", "content": "a"}]}
+    sources = [
+        write_jsonl(tmp_path / "many.jsonl", [row] * 301),
+        write_jsonl(tmp_path / "one.jsonl", [row | {"tests": 1}]),
+    ]
+    own = dict(
+        task__rewards={"turns": f"{OWN}:changes_its_arguments", "draws": f"{OWN}:draws"}, task__reward_weights={}
+    )
+    trainer = trainer_for(tmp_path / "run", home, data__train=list(map(str, sources)), **GRPO | own)
+    prompts, before = [trainer.train_dataloader.examples[number] for number in (0, 301)], random.getstate()
+    scores = trainer.rewards(trainer.text_generator.answer(prompts, 3))
+    assert [each["reward/turns"] for each in scores] == [[None] * 3, [2] * 3]
+    assert random.getstate() == before
+
+
+def test_the_spike_guard_takes_no_loss_near_zero_for_a_yardstick(home, tmp_path):
+    guard = dict(spike_guard__enabled=True, spike_guard__min_steps=1, train__max_steps=3)
+    trainer_for(tmp_path, home, **GRPO, **guard, task__beta=1.0, generation__min_new_tokens=6).train()
+    losses = [record["loss"] for record in lines(tmp_path / "metrics.jsonl")]
+    assert abs(losses[0]) < 1e-6 < losses[1] and not events(tmp_path, "skip")
 
 
 REWARD_FILE = """
@@ -235,6 +279,15 @@ def test_a_reward_model_scores_each_answer_as_it_does_alone(home, tmp_path, pad_
         turns = [{"role": "user", "content": sample["prompt"]}, {"role": "assistant", "content": sample["completion"]}]
         score = model(**tokenizer.apply_chat_template(turns, return_tensors="pt")).logits.item()
         assert (sample["reward/model"], sample["reward"]) == pytest.approx((score, 2 * score), abs=1e-5)
+
+
+def test_a_reward_model_without_a_template_reads_no_conversations(home, tmp_path):
+    judge = save_reward_model(tmp_path / "judge", home, num_labels=1)
+    (judge / "chat_template.jinja").unlink()
+    chats = write_jsonl(tmp_path / "chats.jsonl", [{"prompt": [{"role": "user", "content": "a"}]}])
+    own = dict(task__reward_model=judge, task__reward_weights={}, task__rewards={}, data__train=chats)
+    with pytest.raises(UserError, match=r"task.reward_model has no chat template.*Give the prompts as text"):
+        trainer_for(tmp_path / "run", home, **GRPO | own).train()
 
 
 def test_a_model_that_was_not_trained_to_reward_is_refused(home, tmp_path):

@@ -17,7 +17,7 @@ from trainer.data import Example, with_question
 from trainer.data.prompts import Question
 from trainer.generation import exact_match
 
-NUMBER = r"-?\d[\d,]*"
+NUMBER = r"-?\d[\d,]*(?:\.\d+)?"
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,9 @@ NUMBER = r"-?\d[\d,]*"
         ([{"role": "assistant", "content": "7"}], 7.0, {}, 1),
         ("b", ["a", "b"], {}, 1),
         ("3 and 4 make 1,007.", "3 + 4 = 7\n#### 1007", dict(pattern=NUMBER, ignore=","), 1),
+        ("It costs $7.00.", "#### 7", dict(pattern=NUMBER, ignore=r",|\.0+$"), 1),
+        ("It costs $2.7.", "#### 7", dict(pattern=NUMBER, ignore=r",|\.0+$"), 0),
+        ("7", 7, dict(column="Answer"), 1),
         ("7 is not 8", "#### 7", dict(pattern=NUMBER), 0),
         ("so\n#### 7", 7, dict(pattern=r"#### (\d+)"), 1),
         ("7", 7, dict(pattern=r"#### (\d+)"), 0),
@@ -36,6 +39,11 @@ NUMBER = r"-?\d[\d,]*"
 )
 def test_exact_match_compares_the_last_part_that_its_pattern_picks(completion, reference, options, expected):
     assert exact_match([completion], answer=[reference], **options) == [expected]
+
+
+def test_a_reference_that_no_text_could_equal_is_refused():
+    with pytest.raises(TypeError, match="is an object"):
+        exact_match(["a"], answer=[{"text": ["a"], "answer_start": [0]}])
 
 
 USER, ANSWER = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
@@ -52,11 +60,34 @@ USER, ANSWER = {"role": "user", "content": "q"}, {"role": "assistant", "content"
         ({"messages": [USER]}, [USER], None),
         ({"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]}, [USER], "a"),
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, "q", "a"),
+        ({"prompt": "q", "completion": ["a", "b"]}, "q", ["a", "b"]),
+        ({"prompt": "q", "input": "1 2", "output": "3"}, "q", None),
+        ({"input": "q", "output": "a"}, "q", "a"),
+        ({"prompt": [USER], "messages": [USER, ANSWER]}, [USER], "a"),
     ],
 )
 def test_a_function_is_given_the_prompt_and_the_rows_own_answer_in_any_layout(row, prompt, completion):
     question = Question.of(with_question(Example({}, 0), Row(row)))
     assert (question.prompt, question.columns.get("completion")) == (prompt, completion)
+
+
+SYSTEM = {"role": "system", "content": "s"}
+TWO_PROMPTS = {"prompt": [SYSTEM, USER], "messages": [USER, ANSWER]}
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "prompt"),
+    [
+        (TWO_PROMPTS, {"messages": "ignore"}, [SYSTEM, USER]),
+        (TWO_PROMPTS, {"prompt": "ignore"}, [USER]),
+        ({"question": "q", "input": "i", "output": "a"}, {"instruction": "question"}, "q\n\ni"),
+    ],
+)
+def test_a_prompt_is_not_passed_over_for_another_without_a_word(row, columns, prompt):
+    ((role, column),) = columns.items()
+    with pytest.raises(UserError, match=f"{role}: {column}"):
+        with_question(Example({}, 0), Row(row))
+    assert Question.of(with_question(Example({}, 0), Row(row, columns))).prompt == prompt
 
 
 def with_some_right(home, path, right):

@@ -110,7 +110,7 @@ def test_the_export_gives_the_runs_scores_alone_and_padded_though_the_end_of_tur
     assert evaluated["eval/mean_reward"] == pytest.approx(alone.mean().item(), abs=1e-5)
 
 
-@pytest.mark.parametrize("answer", ["4", "", " "])
+@pytest.mark.parametrize("answer", ["4", "", " ", '[{"role": "assistant", "content": "4"}]'])
 def test_any_answer_has_the_tokens_that_its_template_gives(answer):
     chatty, plain = new_tokenizer(), new_tokenizer(None)
     for prompt in ("2+2?", [{"role": "user", "content": "2+2?"}]):

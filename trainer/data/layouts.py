@@ -126,7 +126,7 @@ def _recognise(row: Row, layouts: Sequence[Layout] = LAYOUTS) -> Layout:
         # A table of several layouts has empty cells where JSON has no key.
         layout = min(complete, key=lambda layout: isinstance(row[layout[0]], str) and not row[layout[0]])
         if layout == ("input", "output") and "input" not in mapped:
-            _refuse_lost_instruction(row)
+            refuse_lost_instruction(row)
         return layout
     if answer_columns(row):
         raise RowError(IS_A_PAIR)
@@ -138,7 +138,7 @@ def _recognise(row: Row, layouts: Sequence[Layout] = LAYOUTS) -> Layout:
     row.refuse(("prompt", "completion") if len(row) > 1 else ("text",), f"the row has none of the columns {known}")
 
 
-def _refuse_lost_instruction(row: Row) -> None:
+def refuse_lost_instruction(row: Row) -> None:
     """An Alpaca row whose instruction has another name looks like a row of torchtune's."""
     if name := next((name for name in ("prompt", "question", "query", "instructions") if has(row, name)), None):
         advice = f"To put it before the input, write  data.columns: {{instruction: {name}}}."

@@ -22,9 +22,9 @@ from trainer.data.documents import frame
 from trainer.data.encoding import Encoding
 from trainer.data.example import Example
 from trainer.data.held_out import take_side
-from trainer.data.layouts import LAYOUTS, Layout, plain_prompt
+from trainer.data.layouts import LAYOUTS, Layout, plain_prompt, refuse_lost_instruction
 from trainer.data.long_text import tokenise_start
-from trainer.data.messages import read_messages, text_of_parts, turns_in_cell
+from trainer.data.messages import is_turn, read_messages, text_of_parts, turns_in_cell
 from trainer.data.pairs import answer_columns, read_pair
 from trainer.data.repairs import render_whole
 from trainer.data.row import IGNORED, Row, RowError
@@ -153,8 +153,27 @@ def _find_prompt(row: Row) -> tuple[Row, Layout]:
     layouts = [layout for layout in layouts if layout[0] in ("prompt", "instruction") or set(layout) <= row.keys()]
     if not layouts:
         row.refuse(("prompt",), "the prompt is empty" if "prompt" in row else "the row has no prompt or messages")
-    is_named = ("prompt", "instruction", *CONVERSATIONS)  # `input` may be a part of an instruction.
-    return row, min(layouts, key=lambda each: (each[0] not in mapped.intersection(is_named), each[-1] not in row))
+
+    def doubts(layout: Layout) -> tuple[bool, bool, bool]:
+        """The weightiest first. `input` may be a part of an instruction, or a test of a program."""
+        is_chosen = layout[0] in mapped.intersection(("prompt", "instruction", *CONVERSATIONS))
+        return not is_chosen, layout[0] == "input" and mapped.isdisjoint(layout), layout[-1] not in row
+
+    layout = min(layouts, key=doubts)
+    if layout[0] not in mapped:
+        _refuse_another_prompt(row, layout)
+    return row, layout
+
+
+def _refuse_another_prompt(row: Row, layout: Layout) -> None:
+    """One that `layout` would leave out, such as turns to which a system prompt has been added."""
+    if layout == ("input", "output"):
+        refuse_lost_instruction(row)
+    if len(layout) == 1 and has(row, "prompt") and has_turns(row["prompt"]):
+        turns = read_messages(row["prompt"])
+        if unlearnt(turns) != unlearnt(read_messages(row[layout[0]])[: len(turns)]):
+            ways = f"add  {layout[0]}: {IGNORED}  or  prompt: {IGNORED}  to data.columns"
+            raise RowError(f"the row's {layout[0]} do not begin with its prompt. To choose which is answered, {ways}")
 
 
 def _split(row: Row, layout: Layout) -> tuple[list[Message], str | None]:
@@ -167,14 +186,22 @@ def _split(row: Row, layout: Layout) -> tuple[list[Message], str | None]:
             turns, answer = turns[:last], _text_of(turns[last:])
     else:
         turns = history_turns(row) + prompt_turns(row, layout[0])
-        if (given := row.get(layout[-1])) is not None:
-            given = (has_turns(row[layout[0]]) and turns_in_cell(given)) or given
-            answer = _text_of(read_messages(given)) if isinstance(given, list) else as_text(given, layout[-1])
+        answer = _read_answer(row, layout)
     if not turns:
         raise RowError("the conversation has no turn before the assistant's.")
     if (system := system_prompt(row)) and turns[0]["role"] != "system":
         turns.insert(0, {"role": "system", "content": system})
     return turns, answer
+
+
+def _read_answer(row: Row, layout: Layout) -> str | None:
+    """None if there is none, or if it is neither text nor turns, such as a list of accepted answers."""
+    given = row.get(layout[-1])
+    if has_turns(row[layout[0]]):
+        given = turns_in_cell(given) or given
+    if isinstance(given, list) and all(map(is_turn, given)):
+        return _text_of(read_messages(given))
+    return as_text(given, layout[-1]) if isinstance(given, (str, int, float)) else None
 
 
 def _text_of(turns: list[Message]) -> str:

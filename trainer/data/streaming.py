@@ -39,6 +39,8 @@ class Stream:
         self.part_size = 64 * encoding.max_seq_len  # small enough for the lanes to share one text file
         paths = (path for source in sources for file in source.files for path in file.stored_in())
         self.watched = {path: WatchedFile(path) for path in paths}
+        self.first_examples: list[Example] = []
+        """Of each source's first rows."""
         identity = [[self._sample(source), source.weight] for source in sources]
         self.fingerprint = hashlib.sha256(json.dumps(["stream", identity]).encode()).hexdigest()
         if sources[0].weight is None:
@@ -56,11 +58,11 @@ class Stream:
         ends = [self.watched[path].ends for file in source.files for path in file.stored_in()]
         limit, tally = self.encoding.max_seq_len, Tally()
         records = ((f, r) for f in source.files for r in read_records(f, limit, part_size=self.part_size))
-        digests = [
-            digest_example(example, file.folder).hex()
-            for file, record in itertools.islice(records, SAMPLE_ROWS)
-            for example in self.encoding.examples(file, record, tally, self.data.skip_bad_rows)
-        ]
+        digests = []
+        for file, record in itertools.islice(records, SAMPLE_ROWS):
+            examples = self.encoding.examples(file, record, tally, self.data.skip_bad_rows)
+            digests += [digest_example(example, file.folder).hex() for example in examples]
+            self.first_examples += examples[:1]
         if not digests and tally.rows < SAMPLE_ROWS:
             raise tally.nothing_to_learn(source.name, limit)
         tally.report_notes(f"{source.name} (its first {tally.rows} rows)")  # the whole count comes only at the end

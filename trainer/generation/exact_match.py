@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from trainer.data import Message
+from trainer.data.row import column_name
 
 REFERENCES = ("completion", "answer", "solution")
 
@@ -22,7 +23,7 @@ def exact_match(
     With a `pattern`, only its last match counts, or that match's first group. A reference in which it finds nothing
     counts whole. What `ignore` matches is then taken out of both. The reference is in `column`.
     """
-    names = [column] if column else [name for name in REFERENCES if name in columns]
+    names = [column_name(column)] if column else [name for name in REFERENCES if name in columns]
     if not names or names[0] not in columns:
         raise LookupError(f"the row has no {column or ' or '.join(REFERENCES)} to compare with. Name it as `column`")
 
@@ -45,6 +46,10 @@ def exact_match(
 
 def _as_text(value: object) -> str:
     """A table with an empty cell somewhere stores the 7 of every other row as 7.0."""
+    if isinstance(value, dict):
+        raise TypeError(
+            f"its reference, {value!r:.80}, is an object. Pick the text out of it in a function of your own"
+        )
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return value if isinstance(value, str) else json.dumps(value)

@@ -102,11 +102,11 @@ def reward_tokens(
     `tokenizer` is the reward model's own. `columns` are others of the row, such as `system` and `tools`.
     """
     row = {**columns, "prompt": prompt, "completion": completion}
-    if isinstance(completion, str) and not completion.strip():  # In data, that is a cell which nobody filled in.
-        if isinstance(prompt, str) and not tokenizer.chat_template:
-            row = {"text": prompt + completion}
-        else:
+    if isinstance(completion, str):  # In data, it could be read as turns in JSON, or as a cell that nobody filled in.
+        if tokenizer.chat_template or not isinstance(prompt, str):
             row["completion"] = [{"role": "assistant", "content": completion}]
+        elif not completion.strip():
+            row = {"text": prompt + completion}
     return encode_text(row, tokenizer, max_seq_len, len(tokenizer), template_kwargs=template_kwargs)[0]["input_ids"]
 
 

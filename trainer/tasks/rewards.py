@@ -2,15 +2,14 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 from torch import nn
 from transformers import AutoModelForSequenceClassification
 
-from trainer import BaseTrainer, Example, ModelConfig, UserError
+from trainer import BaseTrainer, ModelConfig, UserError
 from trainer.data import Dataset, build_tokenizer
 from trainer.generation import Answers, Scorers, Scores
 from trainer.tasks.reward_model import pad_answers, reward_tokens
@@ -38,8 +37,7 @@ class Rewards:
             raise self.args.error("task.rewards", f"is empty, so there is nothing to learn from. {way}")
         for unknown in sorted(self.weights.keys() - self.names) if train else ():
             raise self.args.error(f"task.reward_weights.{unknown}", f"is none of the rewards: {', '.join(self.names)}.")
-        if hasattr(prompts, "__getitem__") and hasattr(prompts, "__len__"):
-            self.functions.check(cast(Sequence[Example], prompts))
+        self.functions.check(prompts)
 
     def __call__(self, answers: list[Answers]) -> list[Scores]:
         """`reward`, and each part as `reward/<name>`. All ranks call this together."""
@@ -102,6 +100,9 @@ class RewardModel:
 
     def _passes(self, answers: Answers) -> list[list[np.ndarray]]:
         prompt, columns = answers.question
+        if not isinstance(prompt, str) and not self.tokenizer.chat_template:
+            problem = f"has no chat template, so it cannot read the turns of {answers.prompt.origin}."
+            raise self.trainer.args.error("task.reward_model", f"{problem} Give the prompts as text.")
         context = {name: columns[name] for name in ("system", "system_prompt", "tools") if name in columns}
         try:
             tokens = [reward_tokens(self.tokenizer, prompt, text, self.positions, **context) for text in answers.texts]
