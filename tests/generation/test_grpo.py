@@ -16,6 +16,7 @@ from tests.runs import PLAIN_SGD, events, lines
 from tests.tasks.inputs import new_tokenizer, write_jsonl
 from trainer import UserError
 from trainer.data import IGNORE
+from trainer.generation import Completion
 
 OWN = __name__
 
@@ -125,6 +126,21 @@ def test_the_record_counts_completions_and_a_groups_prompt_is_computed_once(home
     assert 0 < expected["truncated_ratio"] < 1 and record["rollout_time"] < record["step_time"]
     prompts = sum(each.length - len(completion_of(each)) for each in examples[::4])
     assert len(seen) == 2 and seen[1] <= prompts + sum(map(len, answers))
+
+
+def test_an_engines_empty_answer_counts_in_its_group_and_has_no_token_to_learn(home, tmp_path):
+    class Engine:
+        def generate(self, requests):
+            return [[Completion(ids, False) for ids in ([], [97, 98], [], [99])] for _ in requests]
+
+    trainer = trainer_for(tmp_path, home, callbacks=[watch := Watch()], train__max_steps=1, **GRPO)
+    trainer.build_engine = Engine
+    trainer.train()
+    examples, (record,) = watch.steps[0]["examples"], lines(tmp_path / "metrics.jsonl")
+    assert {each[name].dtype.name for each in examples for name in ("input_ids", "labels")} == {"int64"}
+    advantages = [each["advantage"] for each in examples]
+    assert record["loss"] == pytest.approx(-(2 * sum(advantages[1::4]) + sum(advantages[3::4])) / 9)
+    assert record["completion_length"] == 3 / 4
 
 
 def raises(completions, lucky_number):

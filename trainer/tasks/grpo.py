@@ -91,9 +91,10 @@ class GrpoTrainer(BaseTrainer):
     def learn_from(self, answers: Answers, scores: Scores) -> list[Example]:
         prompt, advantages = answers.prompt["input_ids"], self.advantages(scores["reward"])
         examples = []
-        for number, (ids, truncated) in enumerate(answers.completions):
+        for number, completion in enumerate(answers.completions):
+            ids = np.array(completion.ids, np.int64)
             figures = {name: values[number] for name, values in scores.items()}
-            figures |= {"completion_length": len(ids), "truncated_ratio": truncated}
+            figures |= {"completion_length": len(ids), "truncated_ratio": completion.truncated}
             figures["zero_std_ratio"] = not any(advantages)
             fields = {FIGURE + name: np.nan if value is None else float(value) for name, value in figures.items()}
             tokens = {"input_ids": np.append(prompt, ids), "labels": np.append(np.full_like(prompt, IGNORE), ids)}
