@@ -205,7 +205,7 @@ def two_sources(tmp_path, weights, **data):
 @pytest.mark.parametrize("packing, shuffle", [(False, True), (True, False), (True, True)])
 def test_the_count_of_steps_is_that_of_planning_every_epoch(tmp_path, weights, packing, shuffle):
     dataset, args = two_sources(tmp_path, weights, packing=packing, shuffle=shuffle)
-    orders = [epoch_order([31, 17], weights, 0 if shuffle else None, epoch) for epoch in range(250)]
+    orders = [np.concatenate([*epoch_order([31, 17], weights, 0 if shuffle else None, epoch)]) for epoch in range(250)]
     counts = [len(pack(dataset.lengths[o].tolist(), 32)[1]) - 1 if packing else len(o) for o in orders]
     assert loaders_of(dataset, args, limit=32)[0].count_steps(250) == sum(-(-count // 3) for count in counts)
 

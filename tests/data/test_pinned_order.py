@@ -2,11 +2,12 @@
 
 import hashlib
 import random
+from pathlib import Path
 
 import pytest
 
 from tests.data.samples import loaders_of, recipe, take_steps, write_rows
-from trainer.data import Encoding, Example, open_dataset
+from trainer.data import Encoding, Example, cache_entry, cache_parts, open_dataset, order, stored_arrays
 
 SIZES = (3100, 1500, 7)
 PINNED = {
@@ -46,7 +47,22 @@ def digest_of_steps(files, data, weights, **more):
     return hashlib.sha256(repr(seen).encode()).hexdigest()[:16]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PINNED)
 def test_steps_and_fingerprints_never_change(files, name):
     data, weights, expected = PINNED[name]
     assert digest_of_steps(files, data, weights) == expected
+
+
+@pytest.mark.parametrize("name", [name for name in PINNED if "streamed" not in name])
+def test_they_are_the_same_from_a_cache_in_parts_and_a_stored_plan(files, name, monkeypatch):
+    monkeypatch.setattr(stored_arrays, "STORED_ABOVE", 0)
+    monkeypatch.setattr(stored_arrays, "PAGE", 1000)
+    monkeypatch.setattr(order, "BLOCK", 1300)
+    monkeypatch.setattr(order, "SORTED_AT_ONCE", 700)
+    monkeypatch.setattr(cache_parts, "PART_BYTES", 20_000)
+    monkeypatch.setattr(cache_entry, "INDEX_BLOCK", 100)
+    data, weights, expected = PINNED[name]
+    cache = Path(files[0]).with_name("cache")
+    assert digest_of_steps(files, data, weights, cache_dir=str(cache), cache_workers=1) == expected
+    assert list(cache.glob("plans/*/bounds")) and list(cache.glob("*/examples.9"))

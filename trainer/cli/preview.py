@@ -185,7 +185,7 @@ def _print_figures(loader: StepLoader, packing: bool, has_text: bool) -> None:
     if isinstance(dataset, IndexedDataset) and isinstance(steps, IndexedSteps):
         title, tally, lengths = "Figures", dataset.tally, dataset.lengths
         truncated, targets = tally.truncated, tally.targets
-        fill = lengths[steps.plan(0)[0]].sum() / steps.count_sequences(0)
+        fill = steps.count_tokens(0, steps.count_sequences(0)) / steps.count_sequences(0)
         left_out = f"{tally.cut_to_nothing:,} cut to nothing, {tally.empty:,} empty, {tally.skipped:,} bad"
         if EQUAL_PAIR in tally.noted:
             left_out += f", {tally.noted[EQUAL_PAIR]:,} equal pairs"

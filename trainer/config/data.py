@@ -63,6 +63,7 @@ class DataConfig:
     cache_workers: int | None = setting(None, "Processes that build the cache. Default: one a core, up to 32.", least=1)
     eval_fraction: float = setting(0.0, "Hold out this share of `train`'s rows, in place of `eval`.", least=0, most=1)
     drop_last: bool = setting(False, "Leave out an epoch's last training step if it is short.")
+    shard_files: bool = setting(False, "When streaming: each lane reads only its share of the files. Another order.")
 
     def chat_settings(self) -> dict[str, Any]:
         """The keyword arguments of `encode_text`."""

@@ -1,32 +1,45 @@
-"""The token cache: a source is tokenised once, under a lock, into an entry that is verified as it is read."""
+"""The token cache: a source is tokenised once, by all who wait for it, into an entry that is verified as it is read."""
 
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from operator import itemgetter, methodcaller
 from pathlib import Path
+from typing import TypeVar
 
-from filelock import FileLock, Timeout
+import numpy as np
+from filelock import FileLock
 
 from trainer.config.schema import Recipe
 from trainer.console import ON_ANY_RANK
-from trainer.data.cache_entry import write_entry
+from trainer.data.cache_entry import EntryBuilder
 from trainer.data.encoding import Encoding
 from trainer.data.example import Example
-from trainer.data.file_hashes import FileVersion, hash_json, read_version
+from trainer.data.file_hashes import FileVersion, hash_json, read_versions
+from trainer.data.sealed import discard
 from trainer.data.sources import File, Source, format_of
 from trainer.data.store import Store
 from trainer.errors import UserError, local_path
 from trainer.progress import note_progress
 
 logger = logging.getLogger("surefoot")
+T = TypeVar("T")
 
 
 def cache_folder(args: Recipe) -> Path:
     if args.data.cache_dir:
         return local_path(args.data.cache_dir, "data.cache_dir").absolute()
     return local_path(os.environ.get("SUREFOOT_CACHE") or "~/.cache/surefoot", "$SUREFOOT_CACHE").absolute()
+
+
+def versions_of(source: Source, cache: Path, only_ends: bool = False) -> list[dict[Path, FileVersion]]:
+    """For each of its files, those of the paths that it is stored in."""
+    stored = [file.stored_in() for file in source.files]
+    with _naming_the_file(source):
+        versions = iter(read_versions([path for paths in stored for path in paths], cache, only_ends))
+    return [{path: next(versions) for path in paths} for paths in stored]
 
 
 class CachedSource:
@@ -37,34 +50,45 @@ class CachedSource:
         self.root = cache_folder(args)
         with self._naming_the_cache():
             self.root.mkdir(parents=True, exist_ok=True)
-            self.versions = self._read_versions()
+            self.versions = versions_of(source, self.root)
             files = zip(source.files, self.versions, strict=True)
-            contents = [[_describe(file), [each.digest for each in versions]] for file, versions in files]
-            key = hash_json([contents, encoding.describe(), args.data.skip_bad_rows])
-            self.by_content = self.root / key
-            self.by_place = self.root / hash_json([key, [str(file.path) for file in source.files]])
+            contents = [[_describe(file), _digests(versions)] for file, versions in files]
+            self.key = hash_json([contents, encoding.describe(), args.data.skip_bad_rows])
+            self.by_content = self.root / self.key
+            self.by_place = self.root / hash_json([self.key, [str(file.path) for file in source.files]])
             """For examples that may hold a path, because `encode` read `row.folder` or `row.origin`."""
             try:
                 self.store = self._open()
             except (OSError, ValueError):
-                self.store = self._open_or_build()
-        self.tally, self.fingerprint, self.lengths = self.store.tally, self.store.fingerprint, self.store.lengths
+                self.store = self._open_or_build(itemgetter(0), is_repair=False)
+        self.tally, self.fingerprint, self.longest = self.store.tally, self.store.fingerprint, self.store.longest
 
     def __len__(self) -> int:
         return len(self.store)
 
     def __getitem__(self, number: int) -> Example:
+        return self._read(itemgetter(number))
+
+    def column(self, name: str) -> Iterator[np.ndarray]:
+        """Each example's "length" or "row", which is counted from 0 among all the source's, a block at a time."""
+        return (self._read(methodcaller("read_index", block))[name] for block in range(self.store.blocks))
+
+    def _read(self, read: Callable[[Store], T]) -> T:
         with suppress(OSError, ValueError):
-            return self.store[number]
+            return read(self.store)
+
+        def read_if_same(store: Store) -> T | None:
+            return read(store) if store.fingerprint == self.fingerprint else None
+
         with self._naming_the_cache():
-            store = self._open_or_build(must_hold=number)
+            store = self._open_or_build(read_if_same, is_repair=True)
         if store.fingerprint != self.fingerprint:
             raise UserError(
                 f"{self.source.name}: its cache entry {self.store.folder} was damaged, and tokenising again gave "
                 "other examples. `encode` must give the same ones each time: draw random numbers in `transform`."
             )
         self.store = store
-        return store[number]
+        return read(store)
 
     def __reduce__(self) -> tuple[type, tuple[Path, list[str]]]:
         """A pickled copy verifies but cannot repair, which takes the trainer's `encode`."""
@@ -76,79 +100,71 @@ class CachedSource:
     def _open(self) -> Store:
         return Store(self._folder(), [file.name for file in self.source.files])
 
-    def _open_or_build(self, must_hold: int | None = None) -> Store:
+    def _open_or_build(self, test: Callable[[Store], object], is_repair: bool) -> Store:
         """Looks again under the lock, since another rank, worker or run may have built the entry meanwhile."""
-        with self._locked():
-            try:
-                store = self._open()
-                store[must_hold or 0]
-                return store
-            except (OSError, ValueError) as damage:
-                if isinstance(damage, PermissionError):
-                    raise
-                if (folder := self._folder()).exists():
+        with FileLock(self.by_content.with_suffix(".lock")):
+            folder = self._folder()
+            was_there = folder.exists()  # Asked first, since a builder may publish it at any moment.
+            if was_there:
+                try:
+                    test(store := self._open())
+                    return store
+                except (OSError, ValueError) as damage:
+                    if isinstance(damage, PermissionError):
+                        raise
                     problem = f"{self.source.name}: its cache entry {folder} is damaged: {damage}."
                     logger.warning(f"{problem} It is being rebuilt.", extra=ON_ANY_RANK)
-            if must_hold is not None:
-                self._check_unchanged("since the run began", stamps=False)
-            self._build()
-            try:
-                store = self._open()
-                store[must_hold or 0]
-            except ValueError as damage:
-                problem = f"({self.root}) does not give back what was just written: {damage}. Use another disk."
-                raise self.args.error("data.cache_dir", problem) from None
-            return store
+            if is_repair:
+                self._check_content()
+            if was_there:
+                discard(folder)
+        self._build()
+        try:
+            test(store := self._open())
+        except ValueError as damage:
+            problem = f"({self.root}) does not give back what was just written: {damage}. Use another disk."
+            raise self.args.error("data.cache_dir", problem) from None
+        return store
 
     def _build(self) -> None:
-        partial = self.by_content.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
+        # A part may hold the files' paths and names, so only those who agree on them work together.
+        partial = self.root / f"{hash_json([self.by_place.name, [file.name for file in self.source.files]])}.partial"
         logger.info(f"Tokenising {self.source.name}")
         note_progress(f"tokenising {self.source.name}")
+
+        def is_published() -> bool:
+            return self._folder().exists()
+
+        def publish(folder: Path, place_was_read: bool) -> None:
+            folder.rename(self.by_place if place_was_read else self.by_content)
+
+        config = self.args.data
         try:
-            try:
-                place_was_read = write_entry(partial, self.source, self.encoding, self.args.data)
-            except UserError:
-                self._check_unchanged("while it was being tokenised")  # a half-written row is not the cause
+            EntryBuilder(partial, self.source, self.encoding, config, self._check_files, is_published, publish).build()
+        except UserError:
+            self._check_files(range(len(self.source.files)))  # a half-written row is not the cause
+            raise
+        except OSError:
+            if not is_published():  # Otherwise another builder has finished, and has removed the folder.
                 raise
-            self._check_unchanged("while it was being tokenised")
-            _discard(self._folder())
-            partial.rename(self.by_place if place_was_read else self.by_content)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+        with FileLock(self.by_content.with_suffix(".lock")):
+            if is_published():
+                shutil.rmtree(partial, ignore_errors=True)
 
-    def _read_versions(self) -> list[list[FileVersion]]:
-        try:
-            return [[read_version(path, self.root) for path in file.stored_in()] for file in self.source.files]
-        except OSError as error:
-            raise UserError(f"{error.filename or self.source.name} cannot be read: {error.strerror}.") from None
+    def _check_files(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            with _naming_the_file(self.source):
+                is_current = all(version.is_current(path) for path, version in self.versions[number].items())
+            if not is_current:
+                raise _changed(self.source.files[number], "while it was being tokenised")
 
-    def _check_unchanged(self, when: str, stamps: bool = True) -> None:
-        versions = self._read_versions()
+    def _check_content(self) -> None:
+        """A new stamp alone is no change."""
+        versions = versions_of(self.source, self.root)
         for file, before, now in zip(self.source.files, self.versions, versions, strict=True):
-            if [each.digest for each in before] != [each.digest for each in now] or (stamps and before != now):
-                advice = "Start again when nothing writes to it. To resume a run, it must be as it was."
-                raise UserError(f"{file.name} has changed {when}, so nothing was cached. {advice}")
+            if _digests(before) != _digests(now):
+                raise _changed(file, "since the run began")
         self.versions = versions
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """To wait for a builder whose entry grows is progress, also when it belongs to another run."""
-        lock = FileLock(self.by_content.with_suffix(".lock"))
-        written = 0
-        while not lock.is_locked:
-            try:
-                lock.acquire(timeout=0.5)
-            except Timeout:
-                with suppress(OSError):
-                    before, written = written, (self.by_content.with_suffix(".partial") / "examples").stat().st_size
-                    if written != before:
-                        note_progress(f"waiting for another process to tokenise {self.source.name}")
-        try:
-            yield
-        finally:
-            lock.release()
 
     @contextmanager
     def _naming_the_cache(self) -> Iterator[None]:
@@ -168,7 +184,18 @@ def _describe(file: File) -> list[object]:
     return [file.hub and file.name, *reading, file.listing()]
 
 
-def _discard(entry: Path) -> None:
-    """Moved first: on NFS a folder whose files others have open cannot be removed, and its name is needed."""
-    if entry.exists():
-        shutil.rmtree(entry.rename(entry.with_suffix(f".{os.urandom(4).hex()}.damaged")), ignore_errors=True)
+def _digests(versions: dict[Path, FileVersion]) -> list[str]:
+    return [version.digest for version in versions.values()]
+
+
+def _changed(file: File, when: str) -> UserError:
+    advice = "Start again when nothing writes to it. To resume a run, it must be as it was."
+    return UserError(f"{file.name} has changed {when}, so nothing was cached. {advice}")
+
+
+@contextmanager
+def _naming_the_file(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{error.filename or source.name} cannot be read: {error.strerror}.") from None

@@ -1,12 +1,13 @@
 """Data sets that are read by number: the cache's, and a user's own."""
 
 import bisect
+import functools
 import hashlib
 import itertools
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Protocol, TypeGuard
 
 import numpy as np
@@ -17,7 +18,9 @@ from trainer.config.schema import Recipe
 from trainer.data.cache import CachedSource
 from trainer.data.encoding import Encoding, Tally
 from trainer.data.example import Example
+from trainer.data.file_hashes import hash_json
 from trainer.data.sources import Source, find_sources
+from trainer.data.stored_arrays import Array
 from trainer.data.streaming import Stream
 from trainer.errors import UserError
 from trainer.rng import seeded
@@ -38,7 +41,7 @@ class Subset:
     """The items of `whole` that have these `numbers`."""
 
     whole: MapDataset
-    numbers: np.ndarray
+    numbers: Array
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -137,7 +140,8 @@ class IndexedDataset:
         self.stores, self.weights = stores, weights
         self.sizes = [len(store) for store in stores]
         self.starts = [0, *itertools.accumulate(self.sizes)]
-        self.lengths = np.concatenate([store.lengths for store in stores])
+        self.key = hash_json([[store.key, store.fingerprint] for store in stores])
+        """For what the cache keeps about these examples. Unlike `fingerprint`, it also follows their rows' numbers."""
         self.fingerprint = hashlib.sha256(json.dumps([[s.fingerprint for s in stores], weights]).encode()).hexdigest()
         self.tally = Tally()
         for store in stores:
@@ -150,6 +154,23 @@ class IndexedDataset:
         number = range(len(self))[number]
         source = bisect.bisect_right(self.starts, number) - 1
         return self.stores[source][number - self.starts[source]]
+
+    def length_blocks(self) -> Iterator[np.ndarray]:
+        return (block for store in self.stores for block in store.column("length"))
+
+    def read_lengths(self, dtype: np.dtype | None = None) -> np.ndarray:
+        """By default in the narrowest type that holds them."""
+        lengths = np.empty(len(self), dtype or np.min_scalar_type(max(store.longest for store in self.stores)))
+        start = 0
+        for block in self.length_blocks():
+            lengths[start : start + len(block)] = block
+            start += len(block)
+        return lengths
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        """Of all the examples. A run on very many does not ask for this."""
+        return self.read_lengths(np.dtype(np.int32))
 
 
 def as_example(item: object, number: int, length: int | None) -> Example:

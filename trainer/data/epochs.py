@@ -26,7 +26,7 @@ MANY_EPOCHS, MAX_PACKED = 1_000, 10_000_000
 EPOCH_COST = 100
 """What planning an epoch takes besides its examples, in examples."""
 MOST_IN_MEMORY = 50_000_000
-"""Examples that are packed at once, by all processes. Each takes about 60 bytes."""
+"""Examples that one rank's processes pack at once."""
 
 
 def most_epochs(examples: int) -> int:

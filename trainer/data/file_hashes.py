@@ -4,14 +4,20 @@ import hashlib
 import json
 import os
 import time
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from trainer.data.sealed import read_sealed, write_sealed
+from trainer.data.shared_work import SharedWork
 from trainer.progress import note_progress
 
-REMEMBER_ABOVE = 64 << 20
+REMEMBER_ABOVE = 1 << 20
+BATCH_BYTES = 64 << 20
+"""Files are hashed and remembered in batches of at least so many bytes."""
+SETTLED_SECONDS = 5
+"""Timestamps are coarse, so they cannot vouch for a file that was written more recently."""
 BLOCK = 1 << 20
 SAMPLE_BYTES, SAMPLES = 64 << 10, 1024
 
@@ -20,30 +26,75 @@ class FileVersion(NamedTuple):
     digest: str
     stamp: tuple[int, int, int]
     """Size, mtime and ctime. They also show a change that was undone again."""
+    is_remembered: bool
+
+    def is_current(self, path: Path) -> bool:
+        return _stamp(path.stat()) == self.stamp and (self.is_remembered or _hash_file(path) == self.digest)
 
 
-def read_version(path: Path, notes: Path) -> FileVersion:
-    """A big file's digest is remembered in the folder `notes`, for as long as the file system shows no write to it."""
-    status = path.stat()
-    stamp = _stamp(status)
-    # Timestamps are coarse, so they cannot vouch for a file that was written just now.
-    if status.st_size <= REMEMBER_ABOVE or time.time() - status.st_ctime < 5:
-        return FileVersion(_hash_file(path), stamp)
-    note = notes / f"{hash_json([str(path.resolve()), status.st_ino, stamp])}.sum"
-    with suppress(OSError, ValueError):
-        return FileVersion(read_sealed(note)["digest"], stamp)
-    digest = _hash_file(path)
-    with suppress(OSError):  # a cache may be read-only
-        write_sealed(note, {"digest": digest})
-    return FileVersion(digest, stamp)
+def read_versions(paths: list[Path], cache: Path, only_ends: bool = False) -> list[FileVersion]:
+    """The processes that see the folder `cache` share the hashing, and remember a digest until the file is written.
+
+    A digest is remembered by the file's inode and stamp, so a node's own copy at the same path is hashed too.
+    """
+    digest = _hash_ends if only_ends else _hash_file
+    statuses = [path.stat() for path in paths]
+    costs = [min(status.st_size, 2 * SAMPLE_BYTES) if only_ends else status.st_size for status in statuses]
+    batches: dict[str, range] = {}
+    settled_at = 0.0
+    for batch in _batches(costs):
+        written, cost = max(statuses[at].st_ctime for at in batch), sum(costs[at] for at in batch)
+        is_settled = time.time() >= written + SETTLED_SECONDS
+        if cost > (REMEMBER_ABOVE if is_settled else BATCH_BYTES):
+            files = [[str(paths[at].resolve()), statuses[at].st_ino, _stamp(statuses[at])] for at in batch]
+            batches[hash_json([only_ends, files])] = batch
+            settled_at = max(settled_at, min(written, time.time()) + SETTLED_SECONDS)  # A server's clock may be ahead.
+    digests = _hash_together(paths, batches, digest, cache / "hashes", settled_at)
+    return [
+        FileVersion(digests.get(at) or digest(path), _stamp(status), at in digests)
+        for at, (path, status) in enumerate(zip(paths, statuses, strict=True))
+    ]
+
+
+def _batches(costs: list[int]) -> Iterator[range]:
+    start = size = 0
+    for stop, cost in enumerate(costs, 1):
+        size += cost
+        if size > BATCH_BYTES or stop == len(costs):
+            yield range(start, stop)
+            start, size = stop, 0
+
+
+def _hash_together(
+    paths: list[Path], batches: dict[str, range], digest: Callable[[Path], str], notes: Path, settled_at: float
+) -> dict[int, str]:
+    """The digests of the batches' files, by their place in `paths`. Some are missing if `notes` cannot be written."""
+    names, digests = list(batches), {}
+
+    def recall(number: int) -> bool:
+        with suppress(OSError, ValueError):
+            digests.update(zip(batches[names[number]], read_sealed(notes / names[number])["digests"], strict=True))
+            return True
+        return False
+
+    def hash_batches(numbers: Iterator[int]) -> Generator[int, None, None]:
+        for number in numbers:
+            if (wait := settled_at - time.time()) > 0:
+                time.sleep(wait)
+            digests.update(found := {at: digest(paths[at]) for at in batches[names[number]]})
+            write_sealed(notes / names[number], {"digests": list(found.values())})
+            yield number
+
+    with suppress(OSError):
+        SharedWork(notes, "hashing the data").run(names, recall, hash_batches)
+    return digests
 
 
 class WatchedFile:
     """A file that is too big to hash. A new stamp alone is no change, since `touch` and `chmod` give one."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.ends = _hash_ends(path)
+    def __init__(self, path: Path, ends: str) -> None:
+        self.path, self.ends = path, ends
         self._stamp: tuple[int, int, int] | None = None
         self._samples: str | None = None
         """From the first check on, so that a run does not begin by reading in each of its files."""
@@ -67,6 +118,7 @@ def _stamp(status: os.stat_result) -> tuple[int, int, int]:
 
 
 def _hash_ends(path: Path) -> str:
+    note_progress()
     size = path.stat().st_size
     with open(path, "rb") as stream:
         head = stream.read(SAMPLE_BYTES)

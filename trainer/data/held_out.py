@@ -3,43 +3,65 @@
 A resume and `surefoot eval` draw the split again, so what `choose_held_out` returns must never change.
 """
 
+import bisect
 import functools
 import logging
 import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 
 from trainer.config.schema import Recipe
+from trainer.data.cache import cache_folder
 from trainer.data.datasets import IndexedDataset, MapDataset, Subset, as_example, check_has_items
 from trainer.data.encoding import Tally
 from trainer.data.example import Example
 from trainer.data.file_hashes import hash_json
-from trainer.data.order import permutation
+from trainer.data.order import permutation_blocks
+from trainer.data.stored_arrays import Array, compute_once
 
 logger = logging.getLogger("surefoot")
 
 
 def choose_held_out(rows: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """A mask over examples, given the number of each one's row. At least one row is not held out.
+    """A mask over examples, given the number of each one's row."""
+    return next(_choose_in_blocks(lambda: [rows], int(rows.max()) + 1, fraction, seed))
+
+
+def _choose_in_blocks(
+    rows: Callable[[], Iterable[np.ndarray]], all_rows: int, fraction: float, seed: int
+) -> Iterator[np.ndarray]:
+    """A mask for each block of `rows()`. At least one row is not held out.
 
     A row's turn follows from its own number. So the split hardly moves if other rows give no example, as they may
     under another tokenizer, or if rows are appended.
     """
-    in_turn = permutation(int(rows.max()) + 1, seed, "held out")
-    in_turn = in_turn[np.isin(in_turn, rows)]
-    count = min(len(in_turn) - 1, math.ceil(Fraction(str(fraction)) * len(in_turn)))
-    return np.isin(rows, in_turn[:count])
+    is_trained = np.zeros(all_rows, bool)
+    for block in rows():
+        is_trained[block] = True
+    present = np.count_nonzero(is_trained)
+    left = min(present - 1, math.ceil(Fraction(str(fraction)) * int(present)))
+    for in_turn in permutation_blocks(all_rows, seed, "held out"):
+        chosen = in_turn[is_trained[in_turn]][:left]
+        is_trained[chosen] = False
+        left -= len(chosen)
+        if not left:
+            break
+    return (~is_trained[block] for block in rows())
 
 
 def take_side(whole: MapDataset, args: Recipe, train: bool) -> "CachedSide | Side":
     """The examples to train on, or those that are held out."""
     check_has_items(whole)
-    fraction, seed = args.data.eval_fraction, args.train.seed
-    sources = [each.store.rows for each in whole.stores] if isinstance(whole, IndexedDataset) else [_rows(whole, args)]
-    held_out = [choose_held_out(rows, fraction, seed) for rows in sources]
-    count = sum(int(mask.sum()) for mask in held_out)
+    side: CachedSide | Side
+    if isinstance(whole, IndexedDataset):
+        side = CachedSide(whole, args, train)
+    else:
+        held_out = choose_held_out(_rows(whole, args), args.data.eval_fraction, args.train.seed)
+        side = Side(whole, ~held_out if train else held_out)
+    count = len(whole) - len(side) if train else len(side)
     if not count:
         raise args.error(
             "data.eval_fraction",
@@ -48,13 +70,20 @@ def take_side(whole: MapDataset, args: Recipe, train: bool) -> "CachedSide | Sid
         )
     if train:
         logger.info(f"data.eval_fraction holds out {count:,} of {len(whole):,} examples.")
-    chosen = [~mask for mask in held_out] if train else held_out
-    if not isinstance(whole, IndexedDataset):
-        return Side(whole, chosen[0])
-    for store, mask in zip(whole.stores, held_out, strict=True):
-        if train and not mask.any():
-            logger.warning(f"{store.source.name} has only one row, so none of it is held out.")
-    return CachedSide(whole, chosen, [fraction, seed, train])
+    if train and isinstance(side, CachedSide):
+        for store, size in zip(side.stores, side.sizes, strict=True):
+            if size == len(store):
+                logger.warning(f"{store.source.name} has only one row, so none of it is held out.")
+    return side
+
+
+def _split(whole: IndexedDataset, fraction: float, seed: int) -> Iterator[dict[str, np.ndarray]]:
+    """The numbers of each side's examples."""
+    start = 0
+    for store in whole.stores:
+        for mask in _choose_in_blocks(functools.partial(store.column, "row"), store.tally.rows, fraction, seed):
+            yield {"trained": start + np.flatnonzero(~mask), "held_out": start + np.flatnonzero(mask)}
+            start += len(mask)
 
 
 class CachedSide(Subset, IndexedDataset):
@@ -62,12 +91,25 @@ class CachedSide(Subset, IndexedDataset):
 
     whole: IndexedDataset
 
-    def __init__(self, whole: IndexedDataset, chosen: list[np.ndarray], settings: list[object]) -> None:
+    def __init__(self, whole: IndexedDataset, args: Recipe, train: bool) -> None:
         self.whole, self.stores, self.weights = whole, whole.stores, whole.weights
-        self.numbers = np.flatnonzero(np.concatenate(chosen))
-        self.sizes = [int(mask.sum()) for mask in chosen]
-        self.lengths = whole.lengths[self.numbers]
-        self.fingerprint = hash_json([whole.fingerprint, settings])
+        fraction, seed = args.data.eval_fraction, args.train.seed
+        key = hash_json([whole.key, fraction, seed])
+        split = functools.partial(_split, whole, fraction, seed)
+        sides = compute_once(split, len(whole), lambda: cache_folder(args) / "plans" / key, "holding out rows")
+        self.numbers = sides["trained" if train else "held_out"]
+        self._others: Array = sides["held_out" if train else "trained"]
+        self.sizes = np.diff([bisect.bisect_left(self.numbers, start) for start in whole.starts]).tolist()
+        self.fingerprint = hash_json([whole.fingerprint, [fraction, seed, train]])
+        self.key = hash_json([key, train])
+
+    def length_blocks(self) -> Iterator[np.ndarray]:
+        start = done = 0
+        for block in self.whole.length_blocks():
+            numbers = self.numbers[done : done + len(block)] - start
+            yield (own := block[numbers[numbers < len(block)]])
+            start += len(block)
+            done += len(own)
 
     def __getitem__(self, number: int) -> Example:
         return self.whole[int(self.numbers[number])]
@@ -75,14 +117,13 @@ class CachedSide(Subset, IndexedDataset):
     @functools.cached_property
     def tally(self) -> Tally:  # type: ignore[override]
         """Counted by reading the smaller side. Rows that gave no example are on neither, and count for both."""
-        others = np.setdiff1d(np.arange(len(self.whole)), self.numbers)
         targets = truncated = 0
-        for number in min(self.numbers, others, key=len).tolist():
+        for number in min(self.numbers, self._others, key=len)[:].tolist():
             example = self.whole[number]
             targets += example.count_targets() or 0
             truncated += example.truncated
         total = self.whole.tally
-        if len(others) < len(self):
+        if len(self._others) < len(self):
             targets, truncated = total.targets - targets, total.truncated - truncated
         return replace(total, examples=len(self), tokens=int(self.lengths.sum()), targets=targets, truncated=truncated)
 

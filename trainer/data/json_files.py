@@ -31,6 +31,11 @@ def read_json(file: File, mark: Mark) -> Iterator[Record]:
     return (each._replace(value=RowError(TOO_LONG), size=0) if each.size > MAX_ROW_BYTES else each for each in records)
 
 
+def can_seek_json(file: File) -> bool:
+    with open_lines(file) as stream:
+        return stream.seekable() and _has_a_row_a_line(file)
+
+
 def parse_json(line: bytes) -> Any:
     try:
         # Files that were joined with `cat` keep their byte-order marks.

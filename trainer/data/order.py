@@ -1,12 +1,13 @@
 """The order of examples: shuffling, mixing and packing, from lengths and the seed alone.
 
 Checkpoints hold positions in this order, so what these functions return must never change. That is why they use
-no library's random numbers.
+no library's random numbers. An epoch comes in blocks, whose size changes nothing but the memory that it takes.
 """
 
 import bisect
 import heapq
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -15,17 +16,45 @@ from trainer.progress import note_progress
 from trainer.rng import hash_seed
 
 LOOKAHEAD = 1024
+BLOCK = 1 << 16
+SORTED_AT_ONCE, MOST_PASSES = 1 << 15, 32
+"""A longer permutation is made in several passes over its keys, each of which sorts those of one range."""
 
 
 def permutation(count: int, *seed: int | str) -> np.ndarray:
     """0 to count - 1, sorted by SplitMix64. That hash is a bijection, so there are no ties for the sort to break."""
-    keys = np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(hash_seed(*seed))
-    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.argsort(keys ^ (keys >> np.uint64(31)))
+    return np.argsort(_keys(np.arange(count), hash_seed(*seed)))
 
 
-def epoch_order(sizes: Sequence[int], weights: Sequence[float] | None, seed: int | None, epoch: int) -> np.ndarray:
+def _keys(numbers: np.ndarray, seed: int) -> np.ndarray:
+    keys = numbers.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    keys += np.uint64(seed)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        keys ^= keys >> np.uint64(shift)
+        keys *= np.uint64(factor)
+    keys ^= keys >> np.uint64(31)
+    return keys
+
+
+def permutation_blocks(count: int, *seed: int | str) -> Iterator[np.ndarray]:
+    """`permutation`, in about a byte of memory for each number."""
+    passes, hashed = min(MOST_PASSES, -(-count // SORTED_AT_ONCE)), hash_seed(*seed)
+    for low, high in itertools.pairwise(2**64 * each // max(1, passes) for each in range(passes + 1)):
+        first, span = np.uint64(low), np.uint64(high - low - 1)
+        numbers = np.concatenate([block[_keys(block, hashed) - first <= span] for block in _count_up(count)])
+        numbers = numbers[np.argsort(_keys(numbers, hashed))]
+        note_progress()
+        for start in range(0, len(numbers), BLOCK):
+            yield numbers[start : start + BLOCK].copy()  # or a block that is kept would keep them all
+
+
+def _count_up(count: int) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(count, start + BLOCK)) for start in range(0, count, BLOCK))
+
+
+def epoch_order(
+    sizes: Sequence[int], weights: Sequence[float] | None, seed: int | None, epoch: int
+) -> Iterator[np.ndarray]:
     """One epoch's examples, numbered through the sources end to end. With no seed nothing is shuffled.
 
     With weights, an epoch is still as long as all the sources together, and each gives its share of that. A source
@@ -33,15 +62,45 @@ def epoch_order(sizes: Sequence[int], weights: Sequence[float] | None, seed: int
     """
     total = sum(sizes)
     if weights is None:
-        return np.arange(total) if seed is None else permutation(total, seed, "epoch", epoch)
-    drawn, places = [], []
-    for source, (size, share) in enumerate(zip(sizes, source_shares(sizes, weights), strict=True)):
-        start, stop = drawn_before(share, epoch), drawn_before(share, epoch + 1)
-        for lap in range(start // size, -(-stop // size)):
-            examples = np.arange(size) if seed is None else permutation(size, seed, "source", source, lap)
-            drawn.append(sum(sizes[:source]) + examples[max(0, start - lap * size) : stop - lap * size])
-        places.append((np.arange(stop - start) + 0.5) / max(1, stop - start))
-    return np.concatenate(drawn)[np.argsort(np.concatenate(places), kind="stable")]
+        yield from _count_up(total) if seed is None else permutation_blocks(total, seed, "epoch", epoch)
+        return
+    sources = [
+        _Draws(sizes, source, seed, drawn_before(share, epoch), drawn_before(share, epoch + 1))
+        for source, share in enumerate(source_shares(sizes, weights))
+    ]
+    blocks = -(-total // BLOCK)
+    for block in range(1, blocks + 1):
+        drawn, places = zip(*(source.take_before(block / blocks) for source in sources), strict=True)
+        yield np.concatenate(drawn)[np.argsort(np.concatenate(places), kind="stable")]
+
+
+class _Draws:
+    """A source's draws from `start` to `stop`, counted over all its laps. They are spread evenly from 0 to 1."""
+
+    def __init__(self, sizes: Sequence[int], source: int, seed: int | None, start: int, stop: int) -> None:
+        self.first, self.count, self.taken = sum(sizes[:source]), stop - start, 0
+        size = sizes[source]
+        laps = (
+            _count_up(size) if seed is None else permutation_blocks(size, seed, "source", source, lap)
+            for lap in itertools.count(start // size)
+        )
+        self.blocks, self.rest = itertools.chain.from_iterable(laps), np.zeros(0, np.int64)
+        for _ in self._take(start % size):
+            note_progress()
+
+    def take_before(self, place: float) -> tuple[np.ndarray, np.ndarray]:
+        """The next examples, and their places."""
+        start = self.taken
+        self.taken = bisect.bisect_left(range(self.count), place, key=lambda draw: (draw + 0.5) / self.count)
+        examples = np.concatenate([np.zeros(0, np.int64), *self._take(self.taken - start)])
+        return self.first + examples, (np.arange(start, self.taken) + 0.5) / max(1, self.count)
+
+    def _take(self, count: int) -> Iterator[np.ndarray]:
+        while count:
+            block = self.rest if len(self.rest) else next(self.blocks)
+            taken, self.rest = block[:count], block[count:]
+            count -= len(taken)
+            yield taken
 
 
 def source_shares(sizes: Sequence[int], weights: Sequence[float]) -> list[Fraction]:
@@ -84,6 +143,24 @@ def pack(lengths: Sequence[int], limit: int) -> tuple[np.ndarray, np.ndarray]:
         if (following := placed + LOOKAHEAD) < count:
             bisect.insort(waiting, lengths[following] * count + following)
     return order, np.array([*bounds, count] if count else bounds)
+
+
+def pack_blocks(
+    blocks: Iterable[np.ndarray], lengths: np.ndarray, limit: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """`pack` of all the blocks' examples end to end. Yields some of them in packed order, and their `bounds`.
+
+    Between two sequences, `pack` has no state but the examples that are left. So the sequences of a block for which
+    it could not look far enough ahead are undone, and their examples go before the next block.
+    """
+    left = np.zeros(0, np.int64)
+    for block, following in itertools.pairwise(itertools.chain(blocks, [None])):
+        examples = np.concatenate([left, block])
+        order, bounds = pack(lengths[examples].tolist(), limit)
+        if following is not None:
+            bounds = bounds[bounds <= max(0, len(examples) - LOOKAHEAD)]
+        left = examples[np.sort(order[bounds[-1] :])]
+        yield examples[order[: bounds[-1]]], bounds
 
 
 def balance_across_ranks(sizes: Sequence[int], ranks: int) -> list[list[int]]:

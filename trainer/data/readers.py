@@ -8,7 +8,7 @@ from trainer.config.schema import Recipe
 from trainer.data.arrow_files import read_arrow
 from trainer.data.decoding import BLOCK, encoding_warning, open_bytes, open_lines, read_text
 from trainer.data.image_folders import read_class
-from trainer.data.json_files import parse_json, read_json
+from trainer.data.json_files import can_seek_json, parse_json, read_json
 from trainer.data.record import Mark, Record
 from trainer.data.row import Row, RowError
 from trainer.data.sources import File, find_sources, format_of
@@ -51,6 +51,15 @@ def read_records(file: File, max_seq_len: int, mark: Mark = START, part_size: in
         records = itertools.islice(whole, mark.records, None)
     first = (record._replace(warning=encoding_warning(file)) for record in itertools.islice(records, 1))
     return itertools.chain(first, records)
+
+
+def can_seek(file: File) -> bool:
+    """Whether `read_records` reaches a mark without reading all that comes before it."""
+    kind = file.format or _recognise(file)
+    if kind in ("parquet", "arrow", "npy", "bin"):
+        with open_bytes(file) as stream:
+            return stream.seekable()
+    return kind == "hub" or (kind == "json" and can_seek_json(file))
 
 
 def make_row(file: File, record: Record) -> Row:

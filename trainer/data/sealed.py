@@ -1,18 +1,40 @@
-"""The cache's small JSON files, each of which holds a checksum of itself."""
+"""The cache's files: each appears whole or not at all, and the small JSON ones hold a checksum of themselves."""
 
 import hashlib
 import json
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from trainer.aliases import Json
 
 
+@contextmanager
+def writing(path: Path, scratch: Path) -> Iterator[BinaryIO]:
+    """Under a name of its own in the folder `scratch`, which also holds where locks do not reach across nodes."""
+    temporary = scratch / f"{os.urandom(8).hex()}.tmp"
+    try:
+        with open(temporary, "wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def discard(folder: Path) -> None:
+    """Moved first: on NFS a folder whose files others have open cannot be removed, and its name is needed."""
+    if folder.exists():
+        shutil.rmtree(folder.rename(folder.with_suffix(f".{os.urandom(4).hex()}.damaged")), ignore_errors=True)
+
+
 def write_sealed(path: Path, values: Json) -> None:
-    with open(path, "wb") as stream:
+    with writing(path, path.parent) as stream:
         stream.write(_with_seal(values))
-        stream.flush()
-        os.fsync(stream.fileno())
 
 
 def read_sealed(path: Path) -> Json:

@@ -69,6 +69,9 @@ class File:
         index = self.path.with_suffix(".idx")
         return [self.path, index] if (self.format or format_of(self.name)) == "bin" and index.exists() else [self.path]
 
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.stored_in())
+
     def listing(self) -> str | None:
         """What decides the rows of a folder of images."""
         return describe_class(self.path) if self.format == "images" else None

@@ -1,27 +1,33 @@
 """Steps over a data set that is read by number. The position is an epoch and a count of sequences."""
 
+import functools
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from itertools import chain, pairwise
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from trainer.config.schema import Recipe
+from trainer.data import stored_arrays
 from trainer.data.cache import cache_folder
 from trainer.data.datasets import SAMPLE_ITEMS, IndexedDataset, MapDataset, as_example, check_has_items
-from trainer.data.epochs import count_each, mixture_period, most_epochs
+from trainer.data.epochs import MOST_IN_MEMORY, count_each, mixture_period, most_epochs
 from trainer.data.example import Example
 from trainer.data.file_hashes import hash_json
 from trainer.data.local_sequences import Cut, LocalSequences, Position
-from trainer.data.order import balance_across_ranks, drawn_before, epoch_order, pack, source_shares
+from trainer.data.order import BLOCK, balance_across_ranks, drawn_before, epoch_order, pack_blocks, source_shares
+from trainer.data.stored_arrays import Array, compute_once
 from trainer.data.workers import count_cores
 from trainer.errors import UserError
 from trainer.progress import note_progress
 from trainer.rng import hash_seed, seeded
 
 logger = logging.getLogger("surefoot")
+PLANNING = "planning the order of the data"
 
 
 def no_full_step(args: Recipe, sequences: int, epoch: int) -> UserError:
@@ -30,6 +36,17 @@ def no_full_step(args: Recipe, sequences: int, epoch: int) -> UserError:
         f"leaves epoch {epoch + 1} no step, since its {sequences:,} sequences do not fill a batch of "
         f"{args.train.global_batch_size:,}. Set it to false, or lower train.global_batch_size.",
     )
+
+
+class Plan(NamedTuple):
+    """An epoch, with the sequences that `data.drop_last` leaves out."""
+
+    numbers: Array
+    """Of its examples, in order."""
+    lengths: Array
+    """Likewise. 1 where they are not known."""
+    bounds: Array
+    """Of each sequence among them."""
 
 
 class IndexedSteps:
@@ -45,17 +62,42 @@ class IndexedSteps:
         self.is_ours = isinstance(dataset, IndexedDataset)
         self.sizes = dataset.sizes if isinstance(dataset, IndexedDataset) else [len(dataset)]
         self.weights = dataset.weights if isinstance(dataset, IndexedDataset) and train else None
-        known_lengths = getattr(dataset, "lengths", None)
-        self.lengths = None if known_lengths is None else np.asarray(known_lengths)
-        if self.lengths is None and self.packing:
-            self.lengths = np.array([self.example(number, 0).length for number in range(len(dataset))])
-        lengths = b"" if self.lengths is None else self.lengths.astype("<i8").tobytes()
-        identity = f"{len(dataset)}/{getattr(dataset, 'fingerprint', None) or self._sample(train)}/".encode()
-        self.fingerprint = hashlib.sha256(identity + lengths).hexdigest()
+        known_lengths = None if self.is_ours else getattr(dataset, "lengths", None)
+        self._users_lengths = None if known_lengths is None else np.asarray(known_lengths)
+        if not self.is_ours and known_lengths is None and self.packing:
+            self._users_lengths = np.array([self.example(number, 0).length for number in range(len(dataset))])
+        self.has_lengths = self.is_ours or self._users_lengths is not None
+        self.fingerprint = self._fingerprint()
         self.counts: dict[int, int] = {}
-        self.planned: tuple[int, np.ndarray, np.ndarray] | None = None
+        self.planned: tuple[int, Plan] | None = None
         if self.drop_last:
             self._tell_dropped()
+
+    def _fingerprint(self) -> str:
+        dataset = self.dataset
+        identity = f"{len(dataset)}/{getattr(dataset, 'fingerprint', None) or self._sample(self.train)}/"
+
+        def digest(blocks: Iterable[np.ndarray]) -> np.ndarray:
+            hashed = hashlib.sha256(identity.encode())
+            for block in blocks:
+                hashed.update(block.astype("<i8").tobytes())
+            return np.frombuffer(hashed.digest(), np.uint8)
+
+        if not isinstance(dataset, IndexedDataset):
+            return digest([] if self._users_lengths is None else [self._users_lengths]).tobytes().hex()
+        place = functools.partial(self._place, identity, dataset.key)
+        found = compute_once(lambda: [{"digest": digest(dataset.length_blocks())}], len(dataset), place, PLANNING)
+        return found["digest"][:].tobytes().hex()
+
+    def _place(self, *key: object) -> Path:
+        return cache_folder(self.args) / "plans" / hash_json(key)
+
+    def read_lengths(self) -> np.ndarray | None:
+        """Of all the examples, if they are known. Very many are not kept."""
+        if not isinstance(self.dataset, IndexedDataset):
+            return self._users_lengths
+        is_large = len(self.dataset) > stored_arrays.STORED_ABOVE
+        return self.dataset.read_lengths() if is_large else self.dataset.lengths
 
     def _tell_dropped(self) -> None:
         total, kept = self._count_all(0), self.count_sequences(0)
@@ -80,21 +122,35 @@ class IndexedSteps:
         # Items that draw from a generator of their own would differ at every start.
         return first if train and (first := read()) == read() else ""
 
-    def plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The epoch's examples in order, and the bounds of each sequence among them."""
-        order, bounds = self._plan_all(epoch)
-        bounds = bounds[: self._kept(len(bounds) - 1, epoch) + 1]
-        return order[: bounds[-1]], bounds
-
-    def _plan_all(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+    def plan(self, epoch: int) -> Plan:
+        if self.weights is None and not self.shuffle:
+            epoch = 0  # every epoch is the same
         if self.planned is None or self.planned[0] != epoch:
-            order = epoch_order(self.sizes, self.weights, self.seed if self.shuffle else None, epoch)
-            bounds = np.arange(len(order) + 1)
-            if self.packing and self.lengths is not None:
-                packed, bounds = pack(self.lengths[order].tolist(), self.max_seq_len)
-                order = order[packed]
-            self.planned = epoch, order, bounds
-        return self.planned[1:]
+            seed, limit = self.seed if self.shuffle else None, self.max_seq_len if self.packing else None
+            place = functools.partial(self._place, self.fingerprint, self.sizes, self.weights, seed, limit, epoch)
+            make = functools.partial(self._make_plan, seed, limit, epoch)
+            self.planned = epoch, Plan(**compute_once(make, len(self.dataset), place, PLANNING))
+        return self.planned[1]
+
+    def _make_plan(self, seed: int | None, limit: int | None, epoch: int) -> Iterator[dict[str, np.ndarray]]:
+        lengths = self.read_lengths()
+        order = epoch_order(self.sizes, self.weights, seed, epoch)
+        if limit is None or lengths is None:
+            blocks: Iterator[tuple[np.ndarray, np.ndarray]] = ((each, np.arange(len(each) + 1)) for each in order)
+        else:
+            blocks = pack_blocks(order, lengths, limit)
+        placed = 0
+        yield {"bounds": np.zeros(1, np.int64)}
+        for numbers, bounds in blocks:
+            own = np.ones(len(numbers)) if lengths is None else lengths[numbers]
+            yield {"numbers": numbers, "lengths": own.astype(np.int32), "bounds": placed + bounds[1:]}
+            placed += len(numbers)
+
+    def count_tokens(self, epoch: int, sequences: int) -> int:
+        """In the epoch's first `sequences`."""
+        plan = self.plan(epoch)
+        stop = int(plan.bounds[sequences])
+        return sum(int(plan.lengths[start : min(stop, start + BLOCK)].sum()) for start in range(0, stop, BLOCK))
 
     def count_sequences(self, epoch: int) -> int:
         return self._kept(self._count_all(epoch), epoch)
@@ -114,7 +170,7 @@ class IndexedSteps:
         if self.weights is None and not self.shuffle:
             epoch = 0  # every epoch is as long
         if epoch not in self.counts:
-            self.counts[epoch] = len(self._plan_all(epoch)[1]) - 1
+            self.counts[epoch] = len(self.plan(epoch).bounds) - 1
         return self.counts[epoch]
 
     def count_steps(self, epochs: int) -> int:
@@ -139,6 +195,10 @@ class IndexedSteps:
     def _count_each(self, epochs: int, examples: int) -> list[int]:
         if epochs == 1:  # its plan is needed next anyway
             return [self._count_all(0)]
+        if 2 * examples > MOST_IN_MEMORY:  # Ranks that share the cache begin with different epochs.
+            for epoch in range(self.rank, self.rank + epochs):
+                self._count_all(epoch % epochs)
+            return [self._count_all(epoch) for epoch in range(epochs)]
         key = hash_json([self.fingerprint, self.sizes, self.weights, self.seed, self.shuffle, self.max_seq_len])
         processes = self.args.data.cache_workers or count_cores()
         counts = count_each(self._count_all, epochs, examples, processes, cache_folder(self.args) / f"{key}.steps")
@@ -151,15 +211,15 @@ class IndexedSteps:
         with seeded(self.seed, self._draws, epoch, number):
             item = self.dataset[number]
         note_progress()
-        return as_example(item, number, None if self.lengths is None else int(self.lengths[number]))
+        return as_example(item, number, None if self._users_lengths is None else int(self._users_lengths[number]))
 
     def local_sequences(
         self, state: Position, worker: int, workers: int, cut: Cut | None = None
     ) -> Iterator[LocalSequences]:
         """This rank's part of every `workers`-th step that is left in the epoch."""
         epoch = state["epoch"]
-        bounds = self.plan(epoch)[1]
-        count = len(bounds) - 1
+        bounds = self.plan(epoch).bounds
+        count = self._kept(len(bounds) - 1, epoch)
         for start in range(state["position"], count, self.batch_size)[worker::workers]:
             stop = min(count, start + self.batch_size)
             places = [range(*ends) for ends in pairwise(bounds[start : stop + 1].tolist())]
@@ -180,7 +240,7 @@ class IndexedSteps:
     def _deal(self, places: list[range], epoch: int, cut: Cut) -> tuple[list[list[Example]], Example]:
         """As `_balance`, with micro-batches for sequences. Examples are cut unread, unless their lengths are needed."""
         first, stop = places[0].start, places[-1].stop
-        if self.lengths is None and self.args.train.micro_batch_size is None:
+        if not self.has_lengths and self.args.train.micro_batch_size is None:
             examples = [self._load(place, epoch) for place in range(first, stop)]
             unread = {}
         else:
@@ -196,11 +256,10 @@ class IndexedSteps:
         return own, read(min(examples, key=lambda example: example.length))
 
     def _lengths_at(self, start: int, stop: int, epoch: int) -> np.ndarray:
-        order = self._plan_all(epoch)[0]
-        return np.ones(stop - start, int) if self.lengths is None else self.lengths[order[start:stop]]
+        return self.plan(epoch).lengths[start:stop].astype(np.int64)
 
     def _load(self, place: int, epoch: int) -> Example:
-        number = int(self._plan_all(epoch)[0][place])
+        number = int(self.plan(epoch).numbers[place])
         example = self.example(number, epoch)
         repeat = place if self.weights else 0  # A mixture may draw an example twice in an epoch.
         example.seed = hash_seed(self.seed, "train" if self.train else "eval", epoch, number, repeat)

@@ -1,10 +1,13 @@
-"""A cache entry on disk: the examples' bytes end to end, an index, and a summary. All three have checksums."""
+"""A cache entry on disk: the examples' bytes in a file for each part, an index, and a summary. All have checksums."""
 
+import bisect
+import itertools
 import json
 import os
 import struct
 import weakref
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +30,12 @@ INDEX = np.dtype(
         ("row", "<i8"),
     ]
 )
-INDEX_BLOCK = INDEX.itemsize << 16
+CHECKED_AT_ONCE = 1_000_000
+"""An index of more examples is checked as it is read, or each rank would read all of it at each start."""
+
+
+def examples_file(part: int) -> str:
+    return f"examples.{part}" if part else "examples"
 
 
 def checksum(data: bytes, line: int, file: int, length: int, truncated: bool) -> int:
@@ -79,24 +87,35 @@ class Store:
         self.tally = Tally(**_with_names(summary["tally"], dict(zip(summary["files"], file_names, strict=True))))
         self.last_tokens: list[int] = summary["last_tokens"]
         """Each token with which a learnt stretch of any example ends."""
-        self._index = self._open("index")
-        self._examples = self._open("examples")
-        self._size: int = summary["bytes"]
-        if (size := os.fstat(self._examples).st_size) != self._size:
-            raise ValueError(f"examples has {size:,} bytes instead of {self._size:,}")
-        self._index_checksum: int = summary["index_checksum"]
-        self.lengths = self._read_column("length")
+        self.longest: int = summary["longest"]
+        self._starts: list[int] = summary["starts"]
+        """Of each part among the bytes of all, and then their end."""
+        counts, self._checksums = zip(*summary["index_blocks"], strict=True)
+        self._block_starts = [0, *itertools.accumulate(counts)]
+        self.blocks = len(counts)
+        """Of the index."""
+        self._index = self._open("index", len(self) * INDEX.itemsize)
+        self._first_part = self._open(examples_file(0), self._starts[1])
+        for block in range(self.blocks if len(self) <= CHECKED_AT_ONCE else 0):
+            self.read_index(block)
 
     def __reduce__(self) -> tuple[type, tuple[Path, list[str]]]:
         return Store, (self.folder, self.file_names)  # a copy needs file descriptors of its own
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return self._block_starts[-1]
 
-    @property
-    def rows(self) -> np.ndarray:
-        """For each example, the number of its row among all the source's, from 0."""
-        return self._read_column("row")
+    def column(self, name: str) -> Iterator[np.ndarray]:
+        return (self.read_index(block)[name] for block in range(self.blocks))
+
+    def read_index(self, block: int) -> np.ndarray:
+        """The lengths decide the order of the whole run, so none is used unchecked."""
+        start, stop = self._block_starts[block : block + 2]
+        data = os.pread(self._index, (stop - start) * INDEX.itemsize, start * INDEX.itemsize)
+        if zlib.crc32(data) != self._checksums[block]:
+            raise ValueError("index does not match its checksum")
+        note_progress()
+        return np.frombuffer(data, INDEX)
 
     def __getitem__(self, number: int) -> Example:
         count = 2 if number else 1  # the entry before says where this example starts
@@ -104,27 +123,26 @@ class Store:
         entries = np.frombuffer(raw, INDEX, count).tolist()
         start = entries[0][0] if number else 0
         end, expected, line, file, length, truncated, _ = entries[-1]
-        data = os.pread(self._examples, end - start, start) if 0 <= start < end <= self._size else b""
+        data = self._read(start, end) if 0 <= start < end <= self._starts[-1] else b""
         if not data or checksum(data, line, file, length, truncated) != expected:
             raise ValueError(f"example {number + 1:,} does not match its checksum")
         return Example(_read_fields(data), length, truncated, f"{self.file_names[file]}:{line}")
 
-    def _open(self, name: str) -> int:
+    def _read(self, start: int, end: int) -> bytes:
+        """A later part is open only while it is read, since there may be thousands."""
+        part = bisect.bisect_right(self._starts, start) - 1
+        size = min(end, self._starts[part + 1]) - start
+        if not part:
+            return os.pread(self._first_part, size, start)
+        with open(self.folder / examples_file(part), "rb", buffering=0) as file:
+            return os.pread(file.fileno(), size, start - self._starts[part])
+
+    def _open(self, name: str, expected: int) -> int:
         descriptor = os.open(self.folder / name, os.O_RDONLY)
         weakref.finalize(self, os.close, descriptor).atexit = False
+        if (size := os.fstat(descriptor).st_size) != expected:
+            raise ValueError(f"{name} has {size:,} bytes instead of {expected:,}")
         return descriptor
-
-    def _read_column(self, name: str) -> np.ndarray:
-        """The lengths decide the order of the whole run, so the index is checked before any of it is used."""
-        blocks: list[np.ndarray] = []
-        found = 0
-        while block := os.pread(self._index, INDEX_BLOCK, len(blocks) * INDEX_BLOCK):
-            found = zlib.crc32(block, found)
-            blocks.append(np.frombuffer(block, INDEX, len(block) // INDEX.itemsize)[name].copy())
-            note_progress()
-        if found != self._index_checksum or not blocks:
-            raise ValueError("index does not match its checksum")
-        return np.concatenate(blocks)
 
 
 def _with_names(value: object, names: dict[str, str]) -> Any:

@@ -1,8 +1,9 @@
 """Training on data that is too big to index, through a fixed number of lanes.
 
 Slot n of the run belongs to lane n mod `data.lanes`. Every lane walks the same files and keeps its own stripe of
-their rows. It reads a window of examples, shuffles and packs that, and hands it out. So a lane's state is where its
-window began and how much of it is gone, and a resume reads only that window again.
+their rows or, with `data.shard_files`, walks only its share of them. It reads a window of examples, shuffles and packs
+that, and hands it out. So a lane's state is where its window began and how much of it is gone, and a resume reads only
+that window again.
 """
 
 import hashlib
@@ -14,9 +15,11 @@ from dataclasses import asdict, replace
 
 from trainer.aliases import Json
 from trainer.config.schema import Recipe
+from trainer.data.cache import cache_folder, versions_of
 from trainer.data.encoding import Encoding, Tally, digest_example
 from trainer.data.example import Example
 from trainer.data.file_hashes import WatchedFile
+from trainer.data.lane_shares import FileShare, LaneShares
 from trainer.data.local_sequences import Cut, LocalSequences, Position
 from trainer.data.order import pack, permutation
 from trainer.data.readers import read_records
@@ -28,6 +31,8 @@ from trainer.rng import hash_seed
 
 logger = logging.getLogger("surefoot")
 SAMPLE_ROWS = 32
+MANY_READERS = 32
+"""A run is warned if so many ranks read each row."""
 
 
 class Stream:
@@ -37,8 +42,8 @@ class Stream:
         self.name = ", ".join(source.name for source in sources)
         self.data, self.seed, self.encoding = args.data, args.train.seed, encoding
         self.part_size = 64 * encoding.max_seq_len  # small enough for the lanes to share one text file
-        paths = (path for source in sources for file in source.files for path in file.stored_in())
-        self.watched = {path: WatchedFile(path) for path in paths}
+        stored = (each for source in sources for each in versions_of(source, cache_folder(args), only_ends=True))
+        self.watched = {path: WatchedFile(path, ends.digest) for each in stored for path, ends in each.items()}
         self.first_examples: list[Example] = []
         """Of each source's first rows."""
         identity = [[self._sample(source), source.weight] for source in sources]
@@ -46,7 +51,22 @@ class Stream:
         if sources[0].weight is None:
             sources = [Source(self.name, [file for source in sources for file in source.files], 1.0)]
         self.sources = sources
+        self.shares = [self._share(number) for number in range(len(sources))] if self.data.shard_files else None
         logger.info(f"{self.name}: streaming {sum(len(s.files) for s in sources):,} files in {self.data.lanes} lanes")
+
+    def _share(self, source: int) -> LaneShares:
+        sizes = [file.size() for file in self.sources[source].files]
+        order = permutation(len(sizes), self.seed, "shares", source).tolist()
+        return LaneShares(sizes, order if self.data.shuffle else range(len(sizes)), self.data.lanes)
+
+    def warn_of_repeated_work(self, ranks: int) -> None:
+        lanes, files = self.data.lanes, max(len(source.files) for source in self.sources)
+        lanes_to_a_file = max(1, lanes // files) if self.data.shard_files else lanes
+        if (readers := min(ranks, lanes_to_a_file * max(1, ranks // lanes))) >= MANY_READERS:
+            logger.warning(
+                f"About {readers:,} ranks read each row of {self.name}. For a new run, set data.lanes={ranks} and "
+                "data.shard_files=true, and split the data into at least as many files."
+            )
 
     def check_unchanged(self, file: File) -> None:
         if any(path not in self.watched or self.watched[path].has_changed() for path in file.stored_in()):
@@ -88,6 +108,18 @@ class _Stripe:
         if self.file:
             self.stream.check_unchanged(self.file)
 
+    def _shares_of_lap(self, lap: int) -> list[tuple[int, FileShare | None]]:
+        """The numbers of the files to read, in order. Without a share, the lane takes its stripe of a file."""
+        stream = self.stream
+        shares: list[tuple[int, FileShare | None]]
+        if stream.shares:
+            own = stream.shares[self.number].of((self.lane + lap) % stream.data.lanes)
+            shares = [(share.file, share) for share in own]
+        else:
+            shares = [(number, None) for number in range(len(self.source.files))]
+        order = permutation(len(shares), stream.seed, "files", self.number, lap)
+        return [shares[at] for at in order] if stream.data.shuffle else shares
+
     def _read(self) -> Iterator[list[Example] | None]:
         """Each row's examples, and None at the end of a lap."""
         stream, cursor, files = self.stream, self.cursor, self.source.files
@@ -95,9 +127,10 @@ class _Stripe:
         barren_laps = 0
         while barren_laps <= data.lanes:
             barren_laps += 1
-            order = permutation(len(files), stream.seed, "files", self.number, cursor["lap"])
-            while cursor["file"] < len(files):
-                file = files[order[cursor["file"]] if data.shuffle else cursor["file"]]
+            shares = self._shares_of_lap(cursor["lap"])
+            while cursor["file"] < len(shares):
+                number, share = shares[cursor["file"]]
+                file = files[number]
                 self.file = file
                 self.check_unchanged()
                 mark = Mark(*cursor["mark"])
@@ -105,7 +138,7 @@ class _Stripe:
                     cursor["row"] += 1
                     note_progress()
                     # The stripes move on each lap, so that no lane is left with only bad rows, or none.
-                    if (cursor["row"] - 1 + cursor["lap"]) % data.lanes == self.lane:
+                    if share.has(count - 1) if share else (cursor["row"] - 1 + cursor["lap"]) % data.lanes == self.lane:
                         examples = stream.encoding.examples(file, record, self.tally, data.skip_bad_rows)
                         cursor.update(mark=[count, record.line, record.end], drawn=cursor["drawn"] + len(examples))
                         if examples:
@@ -174,6 +207,7 @@ class StreamedSteps:
     def __init__(self, stream: Stream, batch_size: int, rank: int, ranks: int) -> None:
         self.stream, self.batch_size, self.fingerprint = stream, batch_size, stream.fingerprint
         self.rank, self.ranks = rank, ranks
+        stream.warn_of_repeated_work(ranks)
 
     def local_sequences(
         self, state: Position, worker: int, workers: int, cut: Cut | None = None

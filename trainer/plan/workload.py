@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from unittest.mock import patch
 
+import numpy as np
+
 from trainer.base import BaseTrainer
 from trainer.config import Recipe
 from trainer.data import Example, LocalBatch
@@ -69,8 +71,8 @@ def find_workload(trainer: BaseTrainer) -> Workload:
     steps = [groups for sequences in seen if (groups := split(sequences))]
     firsts, laters = [groups[0] for groups in steps], [group for groups in steps for group in groups[1:]]
     indexed = trainer.train_dataloader.steps
-    if isinstance(indexed, IndexedSteps) and indexed.lengths is not None and len(steps) < trainer.state.max_steps:
-        longest = [[indexed.example(int(indexed.lengths.argmax()), 0)]]
+    if isinstance(indexed, IndexedSteps) and len(steps) < trainer.state.max_steps and indexed.has_lengths:
+        longest = [[indexed.example(int(np.argmax(indexed.read_lengths())), 0)]]
         (laters or firsts).append(split(longest)[0])
         seen.append(longest)
     prompt = None
@@ -124,13 +126,12 @@ def _fullest_micro_batch(trainer: BaseTrainer, sequences: list[list[Example]]) -
 def count_tokens(trainer: BaseTrainer) -> int | None:
     """In the whole run, if the lengths are known. Epochs beyond the first few are taken to be like those."""
     steps, total = trainer.train_dataloader.steps, trainer.state.max_steps
-    if not isinstance(steps, IndexedSteps) or steps.lengths is None or trainer.has_rollout:
+    if not isinstance(steps, IndexedSteps) or not steps.has_lengths or trainer.has_rollout:
         return None
     tokens = done = 0
     for epoch in range(EPOCHS_TO_COUNT):
-        order, bounds = steps.plan(epoch)
-        sequences = min(len(bounds) - 1, (total - done) * steps.batch_size)
-        tokens += int(steps.lengths[order[: bounds[sequences]]].sum())
+        sequences = min(steps.count_sequences(epoch), (total - done) * steps.batch_size)
+        tokens += steps.count_tokens(epoch, sequences)
         done += -(-sequences // steps.batch_size)
         if done == total:
             break
