@@ -95,7 +95,7 @@ def test_many_short_examples_have_the_bits_that_they_have_with_no_tiles(tmp_path
     [
         ("tied", dict(model__lora={"r": 4, "dora": True}, model__quantize="nf4"), 1e-4),
         ("qwen3_moe", dict(model__lora={"r": 4, "target_modules": ["experts"]}, model__quantize="nf4"), 1e-4),
-        ("tied", dict(train__precision="fp8"), 0.06),  # A weight's gradient is rounded by its own tile's scales.
+        ("tied", dict(train__precision="fp8"), 0.01),  # Each tile's gradient is rounded to bf16.
     ],
 )
 def test_converted_and_adapted_layers_take_the_same_step_in_tiles(

@@ -59,6 +59,13 @@ def test_the_three_products_are_those_of_rounded_rows_and_of_bf16_for_the_weight
         torch.testing.assert_close(ours, theirs.bfloat16(), atol=1e-9, rtol=2**-7)
 
 
+@pytest.mark.parametrize("tokens", [32, 37])
+def test_a_model_may_change_the_product_in_place(tokens):
+    ours = with_gradients(lambda *factors: Float8Product.apply(*factors).relu_(), *operands(tokens))
+    expected = with_gradients(lambda *factors: Float8Product.apply(*factors).relu(), *operands(tokens))
+    torch.testing.assert_close(ours, expected, atol=0, rtol=0)
+
+
 def test_a_token_does_not_depend_on_its_neighbours_and_a_value_that_is_not_finite_shows():
     tokens, weight, upstream = operands()
     alone = with_gradients(Float8Product.apply, tokens[:3], weight, upstream[:3])

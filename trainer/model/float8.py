@@ -111,7 +111,7 @@ class Float8Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Saved, tokens: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(weight, *([tokens] if weight.requires_grad else []))
-        return _product(tokens, weight, is_forward=True)
+        return _product(tokens, weight, is_forward=True).detach()  # A view could not be changed in place.
 
     @staticmethod
     @once_differentiable

@@ -92,7 +92,7 @@ class _Product(torch.autograd.Function):
         ctx.matrix = matrix  # type: ignore[attr-defined]
         weight = nf4.unpack(packed, matrix, inputs.dtype)
         if torch.compiler.is_compiling() or not suits_openblas(inputs, weight.T):
-            return F.linear(inputs, weight, bias)
+            return F.linear(inputs, weight, bias).detach()  # A view could not be changed in place.
         product = matmul(inputs, weight.T)
         return product if bias is None else product.add_(bias)
 
