@@ -1,6 +1,7 @@
 """`model.quantize: nf4` against bitsandbytes and peft."""
 
 import json
+import logging
 import shutil
 import sys
 
@@ -9,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.model.qlora import (
     QLORA,
@@ -116,6 +118,30 @@ def test_dora_and_adapters_on_experts_see_the_4_bit_values(home, tmp_path, model
     assert loss_of(load(tmp_path / "run/hf/latest")) == logged
 
 
+@pytest.mark.parametrize(
+    ("settings", "stacks"),
+    [
+        (dict(model_type="llama4_text", head_dim=8, intermediate_size_mlp=48, num_local_experts=4), "experts"),
+        pytest.param(
+            dict(model_type="jetmoe", kv_channels=8, num_local_experts=4), "put_linear", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_experts_that_are_called_in_a_way_of_their_own_are_in_4_bits_too(home, tmp_path, caplog, settings, stacks):
+    save_model(source := tmp_path / "model", **settings, router_aux_loss_coef=0.0, aux_loss_coef=0.0)
+    merging = dict(EXPORT, model__lora={"r": 4, "merge": True}, data__eval=home / "rows.jsonl")
+    with caplog.at_level(logging.INFO, "surefoot"):
+        ours = run(home, source, name=tmp_path / "run", **merging)
+    before, after = (dict(load(each).named_parameters()) for each in (source, tmp_path / "run/hf/latest"))
+    names = [name for name, weight in before.items() if weight.ndim == 3]
+    assert names and all(stacks in name and f"{name}_nf4" in ours["packed"] for name in names)
+    for name in names:
+        assert torch.equal(after[name], torch.stack([round_trip(matrix) for matrix in before[name].detach()]))
+    assert loss_of(load(tmp_path / "run/hf/latest")) == pytest.approx(ours["records"][-1]["eval/loss"], abs=1e-4)
+    values = round(sum(each.numel() for each in ours["packed"].values()) * 8 / 4.5)
+    assert f"NF4: {values:,} of the" in caplog.text
+
+
 class DenseCopies(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -139,7 +165,7 @@ def test_the_backward_pass_keeps_no_dense_weight(home, tmp_path, experts):
     assert all(each.grad.any() for name, each in model.named_parameters() if "lora_B" in name)
 
 
-def test_a_layer_follows_autocast_and_trains_its_bias():
+def test_a_layer_follows_autocast_trains_its_bias_and_lets_its_output_be_changed_in_place():
     layer, dense = torch.nn.Linear(33, 7), torch.nn.Linear(33, 7)
     dense.load_state_dict({"weight": round_trip(layer.weight.detach()), "bias": layer.bias})
     quantize([(layer, "weight")], torch.bfloat16)
@@ -147,7 +173,7 @@ def test_a_layer_follows_autocast_and_trains_its_bias():
     for each in (layer, dense):
         inputs = torch.linspace(-1, 1, 330).view(2, 5, 33).requires_grad_()
         with torch.autocast("cpu", torch.bfloat16):
-            output = each(inputs)
+            output = each(inputs).relu_()
         output.square().sum().backward()
         results.append((output, inputs.grad, each.bias.grad))
     torch.testing.assert_close(*results)
@@ -222,6 +248,28 @@ def test_a_source_in_4_bits_is_taken_as_it_is(home, tmp_path, caplog, model, set
     assert "quantization_config" not in (merged / "config.json").read_text()
     assert load_file(merged / "model.safetensors").keys() == load_file(home / model / "model.safetensors").keys()
     assert loss_of(load(merged)) == pytest.approx(ours["records"][-1]["eval/loss"], abs=1e-4)
+
+
+def test_an_adapter_on_a_4_bit_source_keeps_that_sources_dense_layers_and_its_config(home, tmp_path, caplog):
+    theirs = load_in_4_bits(home / "qwen3", llm_int8_skip_modules=["lm_head", "model.layers.1.mlp"])
+    theirs.save_pretrained(source := tmp_path / "source")
+    evaluating = dict(data__eval=home / "rows.jsonl")
+    first = run(home, source, name=tmp_path / "run", **EXPORT, **evaluating)
+    adapter, logged = tmp_path / "run/hf/latest", pytest.approx(first["records"][-1]["eval/loss"], abs=1e-5)
+
+    def go_on(name):
+        return BaseTrainer(make_recipe(home, tmp_path / name, adapter, "", **evaluating, model__quantize="nf4"))
+
+    assert go_on("on").evaluate()["eval/loss"] == logged
+    base = AutoModelForCausalLM.from_pretrained(source, config=AutoConfig.from_pretrained(adapter / "base"))
+    assert loss_of(peft.PeftModel.from_pretrained(base, adapter).train()) == logged
+
+    (adapter / "surefoot.json").unlink()
+    settings = json.loads((adapter / "adapter_config.json").read_text())
+    settings["base_model_name_or_path"] = str(home / "qwen3")
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    BaseTrainer(make_recipe(home, tmp_path / "dense", adapter, ""))
+    assert "stored in 4 bits" not in caplog.text
 
 
 def test_other_quantized_sources_and_damaged_ones_are_refused(home, tmp_path):

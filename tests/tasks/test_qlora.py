@@ -81,6 +81,23 @@ def test_dpo_from_an_adapter_has_a_4_bit_reference_that_is_the_model_as_it_start
 
 
 @pytest.mark.slow
+def test_a_teacher_that_loses_its_4_bit_base_is_named_with_advice_that_works(home, tmp_path, caplog):
+    data = dict(model__tokenizer=None, data__eval=home / "rows.jsonl")
+    trained = build_trainer(recipe(tmp_path / "sft", home / "rows.jsonl", home / "tied", **data, **QLORA))
+    trained.train()
+    adapter, merged = tmp_path / "sft/hf/latest", tmp_path / "merged"
+
+    def divergence(teacher):
+        settings = dict(data, trainer="distillation", task__teacher=teacher, model__quantize="nf4")
+        args = recipe(tmp_path / "run", home / "rows.jsonl", adapter, **settings)
+        return build_trainer(args).evaluate()["eval/kl_divergence"]
+
+    assert main(["export", "--merge", str(adapter), str(merged)]) == 0
+    assert divergence(merged) < 1e-6 and "4-bit" not in caplog.text
+    assert divergence(adapter) > 1e-4 and "surefoot export --merge" in caplog.text
+
+
+@pytest.mark.slow
 def test_what_is_trained_whole_stays_dense_in_the_reference_and_the_adapter_too(make, tmp_path, score, home):
     settings = dict(trainer="dpo", model__quantize="nf4", data__eval=home / "rows.jsonl")
     trainer = make(**settings, model__lora={"train_modules": ["layers.1.mlp"]}, model__freeze=["layers.1.mlp.up_proj"])

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from trainer.aliases import Json
 from trainer.checkpoint.lineage import Lineage, new_lineage
 from trainer.config import Recipe, to_dict, to_yaml
 from trainer.data.tokenizer import Tokenizer
@@ -63,6 +64,7 @@ class Provenance:
         texts = {ABOUT: json.dumps(about, indent=1) + "\n", "config.yaml": to_yaml(self.args)}
         stands_alone = "frozen" in more and not more["frozen"]  # a checkpoint that refers to no source
         module, layout = self.model.module, self.model.weights.layout
+        quantization = root.quantization if adapter and (root := self.model.weights.root) else None
 
         def write(folder: Path) -> None:
             for name, text in texts.items():
@@ -71,7 +73,7 @@ class Provenance:
                 adapter.write_config(folder)
             if isinstance(module, PreTrainedModel):
                 # Beside a config.json, transformers would look for the base model's weights in the adapter's folder.
-                _write_model_config(module, dtype, folder / "base" if adapter else folder)
+                _write_model_config(module, dtype, folder / "base" if adapter else folder, quantization)
                 if adapter and (generation := folder / "base" / "generation_config.json").exists():
                     shutil.copy(generation, folder)
             if self.tokenizer is not None:
@@ -113,8 +115,12 @@ def _copy_extra_files(args: Recipe, folder: Path) -> None:
             logging.getLogger("surefoot").warning(f"{source} of checkpoint.extra_files is gone, and is left out.")
 
 
-def _write_model_config(model: PreTrainedModel, dtype: torch.dtype | None, folder: Path) -> None:
+def _write_model_config(
+    model: PreTrainedModel, dtype: torch.dtype | None, folder: Path, quantization: Json | None
+) -> None:
     config = copy.deepcopy(model.config)
+    if quantization:  # or transformers could not load a 4-bit base with this config
+        config.quantization_config = quantization
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     for part in (config, *(getattr(config, key) for key in config.sub_configs)):
         if part is not None and dtype is not None:

@@ -220,6 +220,10 @@ def _pretrained_config(args: Recipe, key: str, tokenizer: Tokenizer | None, init
     with opening(args, key, name):
         path = source.find("config.json")
         config = _read_config(path)
+        if source.adapter:  # Only the base knows how it is stored, and it may not be the one that was trained on.
+            vars(config).pop("quantization_config", None)
+            if of_base := (source.base.read_json("config.json") or {}).get("quantization_config"):
+                config.quantization_config = of_base
     if (quantization := getattr(config, "quantization_config", None)) and not is_nf4(quantization):
         only = "Of quantized weights, only bitsandbytes' NF4 can be read."
         if source.adapter:

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from trainer.config.schema import Recipe
 from trainer.forward.experts import expert_layers
 from trainer.model import nf4
+from trainer.model.lora_experts import expert_stacks
 from trainer.model.quantized_layers import SUFFIX, Packing, Quantized, convert
 
 Slot = tuple[nn.Module, str]
@@ -38,7 +39,7 @@ def frozen_matrices(model: nn.Module, blocks: Sequence[nn.Module]) -> list[Slot]
     """Those of the blocks' linear layers and stacked experts, but for routers, tied weights and adapters."""
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     inside = {module for block in blocks for module in block.modules()}
-    stacks = set(expert_layers(model))
+    stacks = {*expert_layers(model), *(model.get_submodule(name.rpartition(".")[0]) for name in expert_stacks(model))}
     # transformers leaves these out as well.
     kept = [each for module in model.modules() for each in getattr(module, "_keep_in_fp32_modules", None) or ()]
     kept += [each for module in model.modules() for each in getattr(module, "_keep_in_fp32_modules_strict", None) or ()]

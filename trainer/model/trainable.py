@@ -44,7 +44,7 @@ def choose_trainable(
         adopt_settings(weights.adapter, args)
     check_quantize(args)
     if weights.adapter and not args.model.quantize and not args.origin.restoring:
-        _warn_of_dense_base(weights.adapter.stored)
+        _warn_of_dense_base(weights.adapter.stored, "To go on from the results that it had, set model.quantize: nf4.")
     for parameter in unreached:
         parameter.requires_grad_(False)
     if not args.model.lora and not args.model.freeze:
@@ -68,7 +68,13 @@ def choose_trainable(
 def prepare_frozen(weights: InitialWeights, blocks: Sequence[nn.Module], args: Recipe) -> None:
     """A frozen model in 4 bits is quantized as the trained one is, and has a stored adapter beside its weights."""
     root = weights.root
-    if root is None or root.quantization is None:
+    if root is None:
+        return
+    if root.quantization is None:
+        is_told = root.name == args.model.name_or_path and not args.model.quantize
+        if root.adapter and not is_told:
+            advice = "For the results that it had, run `surefoot export --merge ADAPTER OUT` and name OUT."
+            _warn_of_dense_base(root.adapter.stored, advice)
         return
     if args.parallel.tensor > 1:
         problem = f"cannot divide the 4-bit weights of {root.name}."
@@ -94,10 +100,9 @@ def _held_whole(weights: InitialWeights, train_modules: list[str], args: Recipe)
     return {module for name in names for module in model.get_submodule(name.rpartition(".")[0]).modules()}
 
 
-def _warn_of_dense_base(adapter: StoredAdapter) -> None:
+def _warn_of_dense_base(adapter: StoredAdapter, advice: str) -> None:
     recipe = (adapter.files.read_json("surefoot.json") or {}).get("recipe", {})
-    if kind := recipe.get("model", {}).get("quantize"):
-        advice = f"To go on from the results that it had, set model.quantize: {kind}."
+    if recipe.get("model", {}).get("quantize"):
         logger.warning(f"{adapter.name} was trained on 4-bit weights, and now gets dense ones. {advice}")
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
@@ -16,7 +17,7 @@ from trainer.model.adapter import OTHER_BASE, MatchedAdapter
 from trainer.model.fresh import allocate, fresh_weights, replace
 from trainer.model.part import Part, named_tensors, some
 from trainer.model.precision import Precision
-from trainer.model.quantize import frozen_matrices, quantize
+from trainer.model.quantize import count_parameters, frozen_matrices, packed_weights, quantize
 from trainer.model.source_layout import SourceLayout
 from trainer.model.unrounded import UnroundedValues
 from trainer.parallel.blocks import transformer_blocks
@@ -114,6 +115,9 @@ class InitialWeights:
             raise args.error("model.quantize", f"{problem}, or return the blocks from `find_blocks`.")
         dense = {slot for part in parts for slot in part.left_dense(is_plan)}
         quantize([slot for slot in slots if slot not in dense and slot[0] not in self.never_quantized], dtype)
+        packed = sum(math.prod(packing.shape) for _, packing in packed_weights(self.model))
+        total = f"{type(self.model).__name__}'s {count_parameters(self.model):,} parameters"
+        logger.info(f"NF4: {packed:,} of the {total} are held in 4 bits.")
 
     def set_storage_types(self, precision: Precision) -> None:
         """Before sharding. Buffers are left as they are."""
