@@ -283,17 +283,24 @@ def save_reward_model(folder, home, **config):
     return folder
 
 
+def judged(folder, samples):
+    """Each alone, through transformers alone."""
+    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    chats = [
+        [{"role": "user", "content": each["prompt"]}, {"role": "assistant", "content": each["completion"]}]
+        for each in samples
+    ]
+    return [model(**tokenizer.apply_chat_template(turns, return_tensors="pt")).logits.item() for turns in chats]
+
+
 @pytest.mark.parametrize("pad_token_id", [None, 257])
 def test_a_reward_model_scores_each_answer_as_it_does_alone(home, tmp_path, pad_token_id):
     judge = save_reward_model(tmp_path / "judge", home, num_labels=1, pad_token_id=pad_token_id)
     own = dict(task__reward_model=judge, task__reward_weights={"model": 2}, task__rewards={}, train__max_steps=2)
     trainer_for(tmp_path / "run", home, **GRPO | own).train()
-    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(judge), AutoTokenizer.from_pretrained(judge)
     samples = lines(tmp_path / "run/samples.jsonl")
     assert len(samples) == 8
-    for sample in samples:
-        turns = [{"role": "user", "content": sample["prompt"]}, {"role": "assistant", "content": sample["completion"]}]
-        score = model(**tokenizer.apply_chat_template(turns, return_tensors="pt")).logits.item()
+    for sample, score in zip(samples, judged(judge, samples), strict=True):
         assert (sample["reward/model"], sample["reward"]) == pytest.approx((score, 2 * score), abs=1e-5)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from tests.generation.inputs import GRPO, HERE, byte_sum, greedy_ids, greedy_texts, save_policy, trainer_for
 from tests.generation.test_generate import PROMPTS, train_with_and_without_talk
+from tests.generation.test_grpo import judged, save_reward_model
 from tests.ranks import run_on_ranks
 from tests.runs import PLAIN_SGD, assert_identical, lines, weights_of
 from tests.tasks.text_families import recipe_for, write_text_inputs
@@ -71,6 +72,27 @@ def test_each_rank_gets_the_answers_to_its_own_prompts_in_any_layout(home, tmp_p
             both = expected[LAYOUTS[name].get("model", "policy")]
             own = [[each[PROMPTS.index(p)] for p in given[rank]] for each in both for given in EACH_RANKS_PROMPTS]
             assert answers == own, name
+
+
+def train_with_each_judge(home, tmp_path):
+    for name, judge in JUDGES.items():
+        own = dict(task__reward_model=tmp_path / judge, train__max_steps=1, **LAYOUTS[name])
+        trainer_for(tmp_path / name, home, **GRPO | own).train()
+
+
+JUDGES = {"context": "decoder", "expert": "decoder", "tensor": "one head"}
+
+
+def test_a_reward_model_need_not_fit_the_policys_layout(home, tmp_path):
+    save_policy(home / "moe", "mixtral")
+    save_reward_model(tmp_path / "decoder", home, num_labels=1)
+    heads = dict(num_attention_heads=1, num_key_value_heads=1, ignore_mismatched_sizes=True)
+    save_reward_model(tmp_path / "one head", home, num_labels=1, **heads)
+    run_on_ranks(2, train_with_each_judge, home, tmp_path)
+    for name, judge in JUDGES.items():
+        samples = lines(tmp_path / name / "samples.jsonl")
+        assert len(samples) == 4
+        assert [each["reward/model"] for each in samples] == pytest.approx(judged(tmp_path / judge, samples), abs=1e-5)
 
 
 def train_with_metrics(home, run):

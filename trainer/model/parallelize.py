@@ -41,7 +41,7 @@ def parallelize(
         apply_float8(model, blocks, args, dims.world)
     if args.train.compile:
         unfuse(model)
-    experts = apply_model_parallel(model, CausalForward.within(model), dims, args)
+    experts = apply_model_parallel(model, CausalForward.within(model), dims, args, weights.trained)
     if args.train.compile:  # Inside activation checkpointing: around it, a graph break would leave a whole block eager.
         for module in blocks or [model]:
             apply_compile(module)

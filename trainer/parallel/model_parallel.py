@@ -14,9 +14,11 @@ from trainer.parallel.tensor_parallel import apply_tp, plan_tp
 
 
 def apply_model_parallel(
-    model: nn.Module, forwards: Sequence[SplittableForward], dims: ParallelDims, args: Recipe
+    model: nn.Module, forwards: Sequence[SplittableForward], dims: ParallelDims, args: Recipe, trained: bool
 ) -> list[nn.Module]:
     """Returns the modules of experts that now see other tokens on every rank, and so are sharded apart."""
+    if not trained and not forwards and _unsupported_reason(model, forwards, dims.degrees):
+        return []  # No logits of a reward model must line up with the policy's, so each rank can run all of it.
     check_fit(model, forwards, dims.degrees, dims.world.size, args)
     tensor, context, expert = (dims.group(name) for name in ("tensor", "context", "expert"))
     if context:
