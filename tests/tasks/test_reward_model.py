@@ -1,11 +1,13 @@
 """The reward model, against a plain loop on transformers' own chat template and classifier."""
 
+import jinja2
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
 
+from tests.data.templates import tokenizer_for
 from tests.ranks import run_on_ranks
 from tests.runs import PLAIN_SGD, recipe, records, weights_of
 from tests.tasks.inputs import new_tokenizer, write_jsonl
@@ -116,6 +118,13 @@ def test_any_answer_has_the_tokens_that_its_template_gives(answer):
     for prompt in ("2+2?", [{"role": "user", "content": "2+2?"}]):
         assert reward_tokens(chatty, prompt, answer).tolist() == tokens(chatty, "2+2?", answer)
     assert reward_tokens(plain, "2+2?", answer).tolist() == [*tokens(plain, "2+2?", answer), plain.eos_token_id]
+
+
+def test_an_empty_answer_is_scored_as_a_space_where_the_template_refuses_it():
+    strict = tokenizer_for("mistral_v2")
+    with pytest.raises(jinja2.TemplateError, match="must be non-empty"):
+        tokens(strict, "2+2?", "")
+    assert reward_tokens(strict, "2+2?", "").tolist() == tokens(strict, "2+2?", " ")
 
 
 @slow

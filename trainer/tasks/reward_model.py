@@ -107,7 +107,13 @@ def reward_tokens(
             row["completion"] = [{"role": "assistant", "content": completion}]
         elif not completion.strip():
             row = {"text": prompt + completion}
-    return encode_text(row, tokenizer, max_seq_len, len(tokenizer), template_kwargs=template_kwargs)[0]["input_ids"]
+    try:
+        return encode_text(row, tokenizer, max_seq_len, len(tokenizer), template_kwargs=template_kwargs)[0]["input_ids"]
+    except RowError:
+        if completion != "":
+            raise
+    # Mistral's templates refuse an empty turn. A policy that stops at once would do so again after each restart.
+    return reward_tokens(tokenizer, prompt, " ", max_seq_len, template_kwargs, **columns)
 
 
 def pad_answers(answers: Sequence[np.ndarray], pad_token_id: int) -> dict[str, Tensor]:
