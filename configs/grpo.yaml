@@ -32,5 +32,8 @@ eval:
   metrics: {exact_match: exact_match}
   best_metric: eval/exact_match
 
+checkpoint:
+  hf_dtype: fp32  # The source's bf16 would round away part of so small an update.
+
 logging:
   log_steps: 5

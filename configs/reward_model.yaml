@@ -20,3 +20,6 @@ optimizer:
 
 scheduler:
   warmup_steps: 20
+
+checkpoint:
+  hf_dtype: fp32  # The source's bf16 would round away part of so small an update.
