@@ -22,7 +22,7 @@ from trainer.checkpoint.loop_state import CallbackStates, DataState, ProgressSta
 from trainer.checkpoint.manager import CheckpointManager
 from trainer.checkpoint.model_state import AverageState, ModelState
 from trainer.checkpoint.optimizer_state import OptimizerState, SchedulerState
-from trainer.checkpoint.origin import find_origin
+from trainer.checkpoint.origin import agree_on_origin
 from trainer.checkpoint.provenance import Provenance
 from trainer.checkpoint.record_state import RecordState
 from trainer.checkpoint.sources import Sources, digest_code, source_folders
@@ -38,7 +38,7 @@ from trainer.data.steps import IndexedSteps
 from trainer.data.tokenizer import Tokenizer
 from trainer.delegate import delegate
 from trainer.device import device_kind
-from trainer.errors import UserError, local_path
+from trainer.errors import UserError
 from trainer.export.target import ExportTarget
 from trainer.export.write import export_model
 from trainer.forward import Batch, CausalForward, FlopCounter, collate_tokens
@@ -65,6 +65,7 @@ from trainer.parallel.blocks import transformer_blocks
 from trainer.parallel.dims import ParallelDims
 from trainer.parallel.distributed import DistContext, init_distributed
 from trainer.rng import preserved_rng, seed_all, seed_host, seed_rank, seeded
+from trainer.run.bucket_folder import open_run_folder
 from trainer.run.folder import RunFolder
 from trainer.run.hooks import CallbackSpec, Hooks, plan_callbacks
 from trainer.run.lifecycle import Run
@@ -85,7 +86,7 @@ from trainer.step.next_token import NextTokenLoss
 from trainer.step.record import Record
 from trainer.step.rollout import cut_groups, hold_prompts, roll_out
 from trainer.step.train_module import TrainModule
-from trainer.storage.storage import Storage
+from trainer.storage.bucket.upload import export_place
 
 logger = logging.getLogger("surefoot")
 
@@ -196,7 +197,7 @@ class BaseTrainer:
         # The run's newest checkpoint says which hub commit it began with, and whether release 1 began it (`legacy`).
         # `export` and `eval` have taken that from the folder that they open.
         if stage in (Stage.TOKENIZER, Stage.STEP, Stage.RUN):
-            args.origin = self.world.run_on_rank0(lambda: find_origin(args))
+            args.origin = agree_on_origin(args, self.world)
         seed_all(args.train.seed)  # The same on all ranks, until the model is built.
         self.tokenizer = self.build_tokenizer()
         self.model_config = self.build_config()
@@ -216,7 +217,7 @@ class BaseTrainer:
         planned = plan_callbacks(args, callbacks)
         find_optimizer(args)
         code_digests = digest_code(args)  # Now, since the user's files may be edited during a long start.
-        self.run_folder = RunFolder(args, self.world)
+        self.run_folder = open_run_folder(args, self.world)
         self._set_up_step()
         if is_causal(self.model) and self.tokenizer is not None:
             taught_by = None if self.has_rollout else self.train_dataloader.examples
@@ -225,7 +226,7 @@ class BaseTrainer:
 
         self.hooks = Hooks(self.state, self.parallel_model, attach=lambda callback: setattr(callback, "trainer", self))
         self.callbacks = self.hooks.callbacks
-        storage = Storage(self.run_folder.path / "checkpoints", self.world)
+        storage = self.run_folder.checkpoint_storage()
         sources = Sources(self.provenance, code_digests)
         manager = self.checkpoint_manager = CheckpointManager(self._states(), storage, sources, self.run_folder.event)
         loaders = self.train_dataloader, self.eval_dataloaders
@@ -787,18 +788,17 @@ class BaseTrainer:
 
     def load_checkpoint(self, path: str | Path) -> None:
         """Verify and load a checkpoint. `train` then goes on from it."""
-        self._load(Path(path))
+        self._load(self.checkpoint_manager.open(path, "The checkpoint"))
 
     def export(self, path: str | Path) -> Path:
         """Write a folder that transformers, or for an adapter peft, loads alone."""
         self._resume()
-        folder = local_path(path, "The export's folder")
         in_a_run = self.build_options.stage == Stage.RUN
         sources = source_folders(self.provenance, has_frozen_models=self.build_options.stage >= Stage.FROZEN_MODELS)
         run_path = self.run_folder.path if in_a_run else None
         lineage, frozen_digest = self.provenance.lineage, self.parallel_model.digest
-        target = ExportTarget(folder, self.state.global_step, lineage, sources, frozen_digest, run_path)
-        with self.averaged_weights():
+        with export_place(path, run_path, self.world) as folder, self.averaged_weights():
+            target = ExportTarget(folder, self.state.global_step, lineage, sources, frozen_digest, run_path)
             export_model(self.provenance, target, self.export_weights, self.export_files())
         logger.info(f"Exported {path}.")
         if in_a_run:

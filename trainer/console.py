@@ -7,6 +7,8 @@ import sys
 
 from tqdm import tqdm
 
+from trainer.urls import as_url
+
 ON_ANY_RANK = {"on_any_rank": True}
 """A logging call's `extra`, for news that only this rank has."""
 # Control characters but for tab and line feed, the marks that reorder a line, and file names' undecodable bytes.
@@ -15,7 +17,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 def for_terminal(text: str) -> str:
     """`text` with the characters that a terminal would act on written as escapes. Messages quote users' files."""
-    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), as_url(text))
 
 
 class _Console(logging.Handler):

@@ -68,11 +68,13 @@ def one_line(error: BaseException) -> tuple[str, int] | None:
     return None
 
 
-def local_path(given: str | Path, what: str) -> Path:
+def local_path(given: str | Path, what: str, takes_buckets: bool = False) -> Path:
     """`given` with `~` expanded. As a path, a URL would be a local folder named after its scheme."""
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", str(given)):  # `Path` leaves one of the two slashes
-        advice = "Name a folder of this machine or of a mounted file system."
-        raise UserError(f"{what} is {given}, which is a URL. {advice}")
+        advice = "Name a folder of this machine or of a mounted file system"
+        advice += ", or a bucket as s3://, gs:// or az://." if takes_buckets else "."
+        without_secrets = re.sub(r"(:/+).*@|\?.*", r"\1", str(given))
+        raise UserError(f"{what} is {without_secrets}, which is a URL. {advice}")
     return Path(given).expanduser()
 
 

@@ -161,7 +161,7 @@ def test_an_export_goes_through_a_link_and_into_the_working_directory(home, monk
         (".", "not an earlier export"),
         ("rows.jsonl", "not an earlier export"),
         ("rows.jsonl/out", "Not a directory"),
-        ("s3://bucket/model", "is a URL"),
+        ("hf://me/model", "is a URL"),
     ],
 )
 def test_an_export_that_would_make_a_folder_untrue_is_refused_in_one_line(home, capsys, target, cause):
@@ -237,7 +237,7 @@ def test_a_start_that_fails_does_not_make_the_folder_ours(home):
         BaseTrainer(recipe("mine", "rows.jsonl"))
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", "gs://bucket/run", "file:///tmp/run", "hf://me/run", "s3:/bucket"])
+@pytest.mark.parametrize("url", ["gcs://bucket/run", "file:///tmp/run", "hf://me/run", "s3:/bucket"])
 def test_a_url_never_becomes_a_local_folder(home, url):
     with pytest.raises(UserError, match=r"output_dir is .*, which is a URL"):
         BaseTrainer(recipe(url, "rows.jsonl"))

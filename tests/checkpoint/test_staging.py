@@ -29,12 +29,12 @@ def save_twice(home, name):
     trainer.train()
     spoilt = threading.Event()
 
-    def write_shards(tensors, folder, ranks):
+    def write_shards(tensors, folder, ranks, remote):
         spoilt.wait(60)
         parts = [to_local(tensor) for tensor in tensors.values()]
         seen[-1].update(device=str(simulated_device.current_device()), addresses=[part.data_ptr() for part in parts])
         seen[-1].update(pinned={simulated_device.is_pinned(part) for part in parts})
-        shards.write_shards(tensors, folder, ranks)
+        shards.write_shards(tensors, folder, ranks, remote)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(manager, "write_shards", write_shards)

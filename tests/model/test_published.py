@@ -68,7 +68,7 @@ def test_a_run_that_release_1_began_goes_on_as_it_was_built(
     name, changes, make, published, tmp_path, monkeypatch, caplog
 ):
     with monkeypatch.context() as release_1:
-        release_1.setattr("trainer.base.find_origin", lambda args: Origin(legacy=True))
+        release_1.setattr("trainer.checkpoint.origin.find_origin", lambda args: Origin(legacy=True))
         make(published(name), run="unbroken", **changes).train()
         make(published(name), train__stop_after_steps=1, **changes).train()
     caplog.clear()

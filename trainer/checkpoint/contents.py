@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from trainer.aliases import StateDict
@@ -13,6 +14,7 @@ from trainer.checkpoint.plain import from_bytes
 from trainer.checkpoint.provenance import read_about
 from trainer.checkpoint.shards import ShardReader
 from trainer.parallel.dims import ParallelDims
+from trainer.storage.bucket.pointer import open_content
 from trainer.storage.ownership import About
 
 IN_SHARDS = "surefoot:in-shards"
@@ -52,10 +54,14 @@ class Checkpoint:
         self.same_layout = (self.about["ranks"], self.about["layout"]) == (dims.world.size, dims.degrees)
         self.shards = ShardReader(folder)
         rank = dims.world.rank if self.same_layout and not as_rank_0 else 0
-        self.own: dict[str, StateDict] = from_bytes((folder / f"rank_{rank}.pt").read_bytes(), dims.world.device)
+        self.own: dict[str, StateDict] = self.read_rank(rank, dims.world.device)
         """This rank's states by name. In another layout, rank 0's."""
         self.changes: Changes = {}
         """How the recipe differs from the one that it was trained with."""
+
+    def read_rank(self, rank: int, device: torch.device) -> dict[str, StateDict]:
+        with open_content(self.folder / f"rank_{rank}.pt") as file:
+            return from_bytes(file.read(), device)
 
     def has_changed(self, *sections: str) -> bool:
         """Whether any of these keys of the recipe, or any key under them, has."""

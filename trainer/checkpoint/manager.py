@@ -4,6 +4,7 @@ import logging
 import math
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -22,11 +23,13 @@ from trainer.checkpoint.shards import write_shards
 from trainer.checkpoint.sources import Sources
 from trainer.checkpoint.staging import Staging
 from trainer.device import set_current_device
-from trainer.errors import UserError, disk_error, local_path
+from trainer.errors import UserError, disk_error
 from trainer.progress import note_progress
 from trainer.storage import atomic
+from trainer.storage.bucket.fetch import local_copy
 from trainer.storage.manifest import list_inner
 from trainer.storage.storage import Storage, verify
+from trainer.urls import as_url
 
 logger = logging.getLogger("surefoot")
 
@@ -82,17 +85,26 @@ class CheckpointManager:
         args = self.provenance.args
         if self._verified is not None or args.checkpoint.load_path is None:
             return self._verified
-        folder = local_path(args.checkpoint.load_path, "checkpoint.load_path")
+        folder = self.open(args.checkpoint.load_path, "checkpoint.load_path")
         if not self.world.run_on_rank0(folder.is_dir):
             raise args.error("checkpoint.load_path", f"is {args.checkpoint.load_path}, but there is no such folder.")
         if inner := self.world.run_on_rank0(lambda: list_inner(folder)):
             raise args.error("checkpoint.load_path", f"holds checkpoints. Name one of them, such as {inner[-1]}.")
         return folder
 
+    def open(self, given: str | Path, what: str) -> Path:
+        """This rank's place for a checkpoint that is named by its path or its URL."""
+        given = as_url(given)
+        if given.rstrip("/").rpartition("/")[0] == as_url(self.storage.root):
+            return self.storage.open(Path(given).name)
+        opened: list[Path] = []
+        self.world.run_on_all_ranks(lambda: opened.append(local_copy(given, what)))
+        return opened[0]
+
     def _latest_valid(self, before: float) -> Path | None:
         """Damaged ones on the way are quarantined. None only if the run has never had one before that step."""
         for step in reversed([step for step in self.steps() if step < before]):
-            damage = verify(self.path(step), self.world)
+            damage = verify(self.storage.open(_name(step)), self.world)
             if not damage:
                 return self.path(step)
             kept = self.storage.quarantine(_name(step), "damaged")
@@ -131,7 +143,7 @@ class CheckpointManager:
         """Give the model the weights of an earlier step for a while. False if no valid checkpoint has them."""
         if step == self.provenance.state.global_step:
             yield True
-        elif step not in self.steps() or verify(self.path(step), self.world):
+        elif step not in self.steps() or verify(self.storage.open(_name(step)), self.world):
             yield False
         else:
             with borrowed_weights(self.provenance, self.path(step)):
@@ -188,6 +200,15 @@ class CheckpointManager:
         self._pending = None
         return future.result()
 
+    def is_held_up(self) -> bool:
+        """Wait for the save that is under way, unless that means waiting for the end of a store's outage."""
+        while (remote := self.storage.remote) and (pending := self._pending):
+            done, failing = self.world.all_gather_numbers([pending.done(), remote.is_failing])
+            if all(done) or any(failing):
+                return not all(done)
+            time.sleep(0.05)
+        return False
+
     def let_finish(self, seconds: float) -> None:
         """On the way out after an error, give a save that is under way its chance."""
         if self._pending is not None:
@@ -197,7 +218,7 @@ class CheckpointManager:
         ranks = self.world.background
         try:
             with self.storage.commit(_name(step), ranks) as folder:
-                write_shards(snapshot.tensors, folder, ranks)
+                write_shards(snapshot.tensors, folder, ranks, self.storage.remote)
                 ranks.run_on_all_ranks(lambda: _write_rank_file(folder / f"rank_{ranks.rank}.pt", snapshot.rank_file))
                 ranks.run_on_rank0(lambda: snapshot.write_assets(folder))
         except UserError:

@@ -4,7 +4,6 @@ import torch
 
 from trainer.aliases import StateDict
 from trainer.checkpoint.contents import Checkpoint, LayoutAware, SplitState
-from trainer.checkpoint.plain import from_bytes
 from trainer.parallel.distributed import DistContext
 from trainer.step.record import Record
 from trainer.step.samples import join_ranks
@@ -27,6 +26,5 @@ class RecordState(LayoutAware):
         before = checkpoint.about["ranks"]
         heirs = min(before, self.world.size)
         inherited = [rank for rank in range(before) if rank * heirs // before == self.world.rank]
-        files = (checkpoint.folder / f"rank_{rank}.pt" for rank in inherited)
-        states = (from_bytes(file.read_bytes(), torch.device("cpu"))["record"] for file in files)
+        states = (checkpoint.read_rank(rank, torch.device("cpu"))["record"] for rank in inherited)
         self.record.pending_samples = join_ranks(state.get("samples", {}) for state in states)

@@ -1,21 +1,29 @@
 """Tensors in and out of torch's distributed checkpoint format, which any number of ranks can read."""
 
+import dataclasses
+import io
+import os
 import pickle
 import warnings
+from collections.abc import Generator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystem, _StorageInfo
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta, TensorStorageMetadata
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from trainer.errors import UserError
 from trainer.parallel.distributed import CpuGroup
+from trainer.storage.bucket.pointer import open_content
+from trainer.storage.storage import Remote
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
@@ -30,9 +38,9 @@ METADATA_GLOBALS = {
 }
 
 
-def write_shards(tensors: dict[str, Tensor], folder: Path, ranks: CpuGroup) -> None:
+def write_shards(tensors: dict[str, Tensor], folder: Path, ranks: CpuGroup, remote: Remote | None = None) -> None:
     try:
-        dcp.save(tensors, storage_writer=_Writer(folder), process_group=ranks.group, no_dist=ranks.size == 1)
+        dcp.save(tensors, storage_writer=_Writer(folder, remote), process_group=ranks.group, no_dist=ranks.size == 1)
     except CheckpointException as error:  # not an `Exception`, so handlers would miss it
         raise OSError(_first_cause(error)) from None
 
@@ -42,7 +50,8 @@ class ShardReader(dcp.FileSystemReader):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        with (folder / ".metadata").open("rb") as file:
+        self.fs = _Files(None)
+        with open_content(folder / ".metadata") as file:
             self.metadata: Metadata = _MetadataUnpickler(file, folder).load()
         self.stored: dict[str, Any] = self.metadata.state_dict_metadata
         if not all(isinstance(entry, TensorStorageMetadata) for entry in self.stored.values()):
@@ -50,6 +59,16 @@ class ShardReader(dcp.FileSystemReader):
 
     def read_metadata(self, *args: object, **kwargs: object) -> Metadata:
         return self.metadata
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        """From a file's start to its end, so that what is read ahead is not wasted."""
+        items = sorted(plan.items, key=lambda item: self.storage_data[item.storage_index].offset)
+        return super().read_data(dataclasses.replace(plan, items=items), planner)
+
+    def _slice_file(self, file: BinaryIO, sinfo: _StorageInfo) -> IO[bytes]:
+        """In one read. `torch.load` jumps about, and in a bucket each jump is a request."""
+        file.seek(sinfo.offset)
+        return io.BytesIO(file.read(sinfo.length))
 
     def empty(self, key: str, like: Tensor | None) -> Tensor:
         """Room for a stored tensor: divided among the ranks as `like` is, if that has its shape."""
@@ -66,14 +85,28 @@ class ShardReader(dcp.FileSystemReader):
             raise OSError(f"{self.path} could not be read: {_first_cause(error)}") from None
 
 
+class _Files(FileSystem):
+    def __init__(self, remote: Remote | None) -> None:
+        self.remote = remote
+
+    @contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[io.IOBase, None, None]:
+        path = Path(path)
+        remote = self.remote if path.suffix == ".distcp" else None
+        with open_content(path) if mode == "rb" else remote.create(path.name) if remote else path.open(mode) as file:
+            yield cast(io.IOBase, file)
+
+
 class _Writer(dcp.FileSystemWriter):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, remote: Remote | None) -> None:
         # Copying ahead uses a CUDA stream of the thread's current device, even for tensors that are on the host.
-        super().__init__(folder, per_thread_copy_ahead=0)
+        super().__init__(folder, per_thread_copy_ahead=0, sync_files=remote is None)
+        self.fs, self.remote = _Files(remote), remote
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        write = super().write_data
         try:
-            return super().write_data(plan, planner)
+            return self.remote.retrying(lambda: write(plan, planner)) if self.remote else write(plan, planner)
         except RuntimeError as error:
             # On a full disk torch.save goes on to fail with "unexpected pos", and only that would reach other ranks.
             cause = error.__context__

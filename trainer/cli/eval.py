@@ -17,13 +17,14 @@ from trainer.errors import UserError
 from trainer.run.failure import ending_all_ranks
 from trainer.run.watchdog import watched
 from trainer.step.samples import decode_rows
+from trainer.storage.bucket.fetch import local_copy
 from trainer.storage.ownership import ABOUT
 
 
 def run(options: argparse.Namespace) -> int:
-    folder = Path(options.path)
     with ending_all_ranks():
         with watched((options.recipe.debug if options.recipe else DebugConfig()).hang_seconds):
+            folder = local_copy(options.path, "PATH")
             check_folder(folder)
         args = options.recipe or stored_recipe(folder, options.trainer, options.overrides)
         args.trainer = options.trainer or args.trainer

@@ -9,13 +9,16 @@ from trainer.config.schema import DebugConfig
 from trainer.errors import UserError, local_path
 from trainer.run.failure import ending_all_ranks
 from trainer.run.watchdog import watched
+from trainer.storage.bucket.fetch import local_copy, place_for
 from trainer.storage.ownership import ABOUT
+from trainer.urls import clean_url, is_bucket_url
 
 
 def run(options: argparse.Namespace) -> int:
-    folder = local_path(options.checkpoint, "CHECKPOINT")
-    out = local_path(options.out, "OUT")
+    is_url = is_bucket_url(options.out)
+    out = place_for(clean_url(options.out, "OUT")) if is_url else local_path(options.out, "OUT", takes_buckets=True)
     with ending_all_ranks(), watched(DebugConfig().hang_seconds):
+        folder = local_copy(options.checkpoint, "CHECKPOINT")
         check_folder(folder)
     is_adapter = (folder / "adapter_config.json").exists()
     if is_adapter and not options.merge:

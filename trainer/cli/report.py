@@ -9,13 +9,16 @@ from trainer.errors import UserError, local_path
 from trainer.report.page import render_page
 from trainer.report.runs import read_run
 from trainer.storage import atomic
+from trainer.storage.bucket.fetch import run_copy
+from trainer.urls import is_bucket_url
 
 logger = logging.getLogger("surefoot")
 
 
 def run(options: argparse.Namespace) -> int:
-    folders = list(dict.fromkeys(map(Path, options.runs)))
-    out = local_path(options.out or (folders[0] / "report.html" if len(folders) == 1 else "report.html"), "--out")
+    folders = list(dict.fromkeys(run_copy(given, "RUN", records_only=True) for given in options.runs))
+    is_beside = len(folders) == 1 and not is_bucket_url(options.runs[0])
+    out = local_path(options.out or (folders[0] / "report.html" if is_beside else "report.html"), "--out")
     try:
         page = render_page([read_run(folder) for folder in folders])
     except OSError as error:

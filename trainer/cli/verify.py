@@ -3,14 +3,15 @@
 import argparse
 
 from trainer.console import for_terminal
-from trainer.errors import UserError, local_path
+from trainer.errors import UserError
 from trainer.model.checksums import find_changes
+from trainer.storage.bucket.fetch import local_copy
 from trainer.storage.manifest import find_damage, list_inner
 from trainer.storage.ownership import EXPORT_MANIFEST, is_export
 
 
 def run(options: argparse.Namespace) -> int:
-    folder = local_path(options.checkpoint, "CHECKPOINT")
+    folder = local_copy(options.checkpoint, "CHECKPOINT", for_loading=False)
     if not folder.is_dir():
         raise UserError(f"{folder}: there is no such folder.")
     if inner := list_inner(folder):

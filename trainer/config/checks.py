@@ -6,6 +6,7 @@ from typing import Any
 
 from trainer.config.limits import check_limits
 from trainer.config.schema import Recipe
+from trainer.urls import find_url_problem, is_bucket_url
 
 _OPTIMIZER_OF = {"betas": "adamw", "eps": "adamw", "momentum": "sgd"}
 TAKEN_NAMES = ("loss", "reward", "step", "name", "logged_by", "origin", "prompt", "completion", "reference")
@@ -14,6 +15,7 @@ TAKEN_NAMES = ("loss", "reward", "step", "name", "logged_by", "origin", "prompt"
 
 def check_recipe(recipe: Recipe) -> None:
     _check_required(recipe)
+    _check_buckets(recipe)
     check_limits(recipe)
     _check_training(recipe)
     _check_activations(recipe)
@@ -41,6 +43,15 @@ def _check_required(recipe: Recipe) -> None:
         raise recipe.error("model", f"is required. Set {way}.")
     if not recipe.data.train and not _has_own_trainer(recipe):
         raise recipe.error("data.train", "is required. Set it to a file, a glob, a folder or a hub name.")
+
+
+def _check_buckets(recipe: Recipe) -> None:
+    for key, place in {"output_dir": recipe.output_dir, "checkpoint.load_path": recipe.checkpoint.load_path}.items():
+        if is_bucket_url(place) and (problem := find_url_problem(str(place))):
+            raise recipe.error(key, problem)
+    has_server = recipe.mlflow.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+    if is_bucket_url(recipe.output_dir) and recipe.mlflow.enabled and not has_server:
+        raise recipe.error("mlflow.tracking_uri", "is required, since MLflow's own database cannot live in a bucket.")
 
 
 def _check_training(recipe: Recipe) -> None:

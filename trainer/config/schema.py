@@ -161,7 +161,7 @@ class DebugConfig:
 class Recipe:
     """A resolved recipe: `trainer.args`."""
 
-    output_dir: str = setting("outputs/run", "The run folder.")
+    output_dir: str = setting("outputs/run", "The run folder: a path, or a URL such as `s3://bucket/run`.")
     trainer: str = setting("causal_lm", "A built-in family, `pkg.module:Class` or `path/file.py:Class`.")
     task: dict[str, Any] = setting({}, "That trainer's own settings.")
     model: ModelConfig = field(default_factory=ModelConfig)

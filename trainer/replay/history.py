@@ -8,10 +8,11 @@ from pathlib import Path
 
 from trainer.checkpoint.lineage import read_lineage
 from trainer.config import Recipe
-from trainer.errors import UserError, local_path
+from trainer.errors import UserError
 from trainer.parallel.distributed import CpuGroup
 from trainer.run.folder import EVENTS, Event, read_events, since_last_start
 from trainer.run.step_log import STEPS, StepRecord, read_steps
+from trainer.storage.bucket.fetch import local_copy, run_copy
 from trainer.storage.storage import Storage, verify
 
 logger = logging.getLogger("surefoot")
@@ -30,7 +31,7 @@ class History:
 
 def read_history(args: Recipe, step: int, ranks: CpuGroup) -> History:
     """From the last valid checkpoint before `step`, up to it. All ranks call this together."""
-    folder = local_path(args.output_dir, "output_dir")
+    folder = run_copy(args.output_dir, "output_dir")
     events = ranks.run_on_rank0(lambda: since_last_start(read_events(folder)))
     if not any(each["event"] in ("start", "resume") for each in events):
         problem = f"is {folder}, where no run has been started: no {EVENTS} there tells of one."
@@ -88,7 +89,7 @@ def _first_weights(args: Recipe, origin: Event) -> tuple[Path | None, int]:
     if origin["event"] == "start":
         return None, 0
     for given in filter(None, (args.checkpoint.load_path, origin.get("checkpoint"))):
-        path = local_path(given, "checkpoint.load_path")
+        path = local_copy(given, "checkpoint.load_path")
         lineage, step = read_lineage(path)
         if (lineage.run, step) == (origin.get("run"), origin["step"]):
             return path, step

@@ -16,6 +16,7 @@ from trainer.replay.scratch import Scratch
 from trainer.run.conditions import MEMORY_SETTINGS, Arithmetic
 from trainer.run.folder import RECIPE, Event
 from trainer.run.recipe_changes import changes_since
+from trainer.urls import as_url
 
 PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float8": "fp8"}
 KNOWN_BY_CONTENT = ("model.name_or_path", "model.revision", "model.tokenizer")
@@ -52,7 +53,7 @@ def without_traces(recipe: Recipe, history: History, scratch: Scratch) -> Recipe
     args.task = scratch.redirect(args.task, models_too=False)  # A teacher is only read, and may be large.
     if scratch.within_run(cache_folder(args)) is not None:
         args.data.cache_dir = str(scratch.path / "cache")
-    args.checkpoint.load_path = str(history.checkpoint) if history.checkpoint else None
+    args.checkpoint.load_path = as_url(history.checkpoint) if history.checkpoint else None
     args.checkpoint.save_async = args.checkpoint.save_hf_weights = False
     args.checkpoint.hf_steps = args.debug.gc_steps = 0
     args.checkpoint.keep_last = 1

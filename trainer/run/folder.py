@@ -20,6 +20,8 @@ from trainer.run.sample_log import SampleLog
 from trainer.storage import atomic
 from trainer.storage.links import CLAIM, LINKABLE, claim
 from trainer.storage.ownership import is_checkpoint
+from trainer.storage.storage import Storage
+from trainer.urls import as_url
 
 logger = logging.getLogger("surefoot")
 
@@ -41,22 +43,20 @@ class RunFolder:
 
     def __init__(self, args: Recipe, world: DistContext) -> None:
         self.args, self.world = args, world
-        self.path = local_path(args.output_dir, str(args.error("output_dir", "")).rstrip())
+        self.locked_at = time.monotonic()
+        self.path = self._place()
         self.samples = SampleLog(self.path, writes=world.rank == 0)
         self._lock = RunLock(self.path / ".lock")
-        self.locked_at = time.monotonic()
-        world.run_on_rank0(self._check_extra_files)
-        world.run_on_rank0(self._check_ours)
-        self.lock()
-        try:
-            world.run_on_rank0(self._prepare)
-            # Each rank writes its own part of a checkpoint, which on separate disks would never be whole.
-            if world.size > 1 and (problem := find_unshared(self.path, world)):
-                advice = "Name a folder on a file system that all nodes share."
-                raise args.error("output_dir", f"is {self.path}, but {problem}. {advice}")
-        except BaseException:
-            self.unlock()
-            raise
+        self._open()
+
+    def checkpoint_storage(self) -> Storage:
+        return Storage(self.path / "checkpoints", self.world)
+
+    def publish(self, block: bool = False) -> None:
+        """Make all that has been written outlast this machine. On a shared disk, it does already."""
+
+    def publish_if_due(self) -> None:
+        """After each step."""
 
     def lock(self) -> None:
         if self.world.rank == 0 and self._lock.descriptor is None:
@@ -97,10 +97,9 @@ class RunFolder:
 
     def event(self, event: str, step: int, **details: object) -> None:
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
-        if self.world.rank == 0 and not _head(
-            self.path / EVENTS
-        ):  # By this key in its first line, `_check_ours` knows it.
-            details.setdefault("ranks", self.world.size)
+        details = {key: as_url(value) if isinstance(value, (str, Path)) else value for key, value in details.items()}
+        if self.world.rank == 0 and not _head(self.path / EVENTS):
+            details.setdefault("ranks", self.world.size)  # By this key in its first line, `_check_ours` knows it.
         self.append(EVENTS, {"time": now, "event": event, "step": step, **details}, sync=True)
 
     def events(self) -> list[Event]:
@@ -146,6 +145,24 @@ class RunFolder:
             kept = b"".join(line for line in read_lines(self.path / name) if stays(line))
             atomic.write_file(self.path / name, kept, is_ours=lambda _: True)
 
+    def _place(self) -> Path:
+        return local_path(self.args.output_dir, str(self.args.error("output_dir", "")).rstrip(), takes_buckets=True)
+
+    def _open(self) -> None:
+        world = self.world
+        world.run_on_rank0(self._check_extra_files)
+        world.run_on_rank0(self._check_ours)
+        self.lock()
+        try:
+            world.run_on_rank0(self._prepare)
+            # Each rank writes its own part of a checkpoint, which on separate disks would never be whole.
+            if world.size > 1 and (problem := find_unshared(self.path, world)):
+                advice = "Name a folder on a file system that all nodes share, or a bucket."
+                raise self.args.error("output_dir", f"is {self.path}, but {problem}. {advice}")
+        except BaseException:
+            self.unlock()
+            raise
+
     def _wrote_recipe(self, path: Path) -> bool:
         data = path.read_bytes()
         starts = [each for each in self.events() if each["event"] in ("start", "resume", "recipe_changed")]
@@ -170,7 +187,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise self.args.error("output_dir", f"is {self.path}, which is a file. Name a folder.")
         first = parse_line(_head(self.path / EVENTS).partition(b"\n")[0]) or {}
-        if _is_event(first) and ("ranks" in first or self._lock.is_ours()):
+        if is_event(first) and ("ranks" in first or self._lock.is_ours()):
             return
         if any(is_checkpoint(path) for path in self.path.glob("checkpoints/step_*")):
             return
@@ -222,7 +239,7 @@ class RunFolder:
 
 def read_events(run: Path) -> list[Event]:
     lines = (parse_line(line) or {} for line in read_lines(run / EVENTS))
-    return [each for each in lines if _is_event(each)]
+    return [each for each in lines if is_event(each)]
 
 
 def since_last_start(events: list[Event]) -> list[Event]:
@@ -262,7 +279,7 @@ def is_torn(line: bytes) -> bool:
     return is_cut_short or b"\0\0" in line
 
 
-def _is_event(values: Json) -> bool:
+def is_event(values: Json) -> bool:
     return "time" in values and isinstance(values.get("event"), str) and type(values.get("step")) is int
 
 

@@ -82,12 +82,17 @@ class Run:
         if not self.state.global_step:  # After `eval.at_start`. A new start is as good as a checkpoint from here.
             if ending and self.requests.ending() != "terminate":
                 self.saves.save(background=False)
-        elif self.requests.take("save") or ending or replace:
-            self.saves.save(background=self.args.checkpoint.save_async and not ending and not replace)
+        elif ending or replace:
+            self.requests.take("save")
+            self.saves.save(background=False)
+        elif "save" in self.requests.agreed:
+            if self.saves.save_unless_held_up(background=self.args.checkpoint.save_async):
+                self.requests.take("save")
         elif self.state.global_step == self.first_step:
             for name in ("callbacks", "data"):  # What cannot be saved should fail now, not in hours.
                 self.checkpoints.states[name].state_dict()
         self.saves.finish(block=False)
+        self.folder.publish_if_due()
 
     def reason_to_end(self) -> tuple[str, str] | None:
         """The event and its reason, if no more steps are to be taken."""
@@ -112,6 +117,7 @@ class Run:
         history, resumed = self.folder.history(), bool(self.loaded or state.global_step)
         if resumed and (end := self.reason_to_end()) and _ended_at(history) == state.global_step:
             self._repair(history, *end)
+            self.world.run_on_rank0(lambda: self.folder.publish(block=True))
             return False
 
         self.world.run_on_rank0(lambda: self.results.check_sources(self.args, source_folders(self.provenance)))
@@ -145,6 +151,7 @@ class Run:
         logger.info(f"Training to step {state.max_steps} on {where}, into {self.folder.path}.")
         with preserved_rng() if self.loaded else nullcontext():
             self.hooks.call("on_train_begin")
+        self.world.run_on_rank0(lambda: self.folder.publish(block=True))
         self.first_step = state.global_step + 1
         # Gathering and freeing one block after another would fragment the heap, and undo what sharding saves.
         if self.world.device.type == "cpu" and (self.world.size == 1 or model.keeps_gathered):
@@ -226,6 +233,7 @@ class Run:
         terminated = event == "stop" and self.requests.ending() == "terminate"
         self.hooks.call("on_train_end", terminated=terminated)
         self.folder.event(event, self.state.global_step, reason=reason, **({"signal": True} if terminated else {}))
+        self.world.run_on_rank0(lambda: self.folder.publish(block=True))
         verb = "Finished" if event == "finish" else "Stopped"
         logger.info(f"{verb} at step {self.state.global_step}: {reason}.")
         if event == "finish" and "rollback" in self.requests.asked | self.requests.agreed:

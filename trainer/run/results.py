@@ -13,8 +13,10 @@ from trainer.config import Recipe, to_dict
 from trainer.run.best import BestFolder, Label
 from trainer.run.folder import METRICS, TRACKERS, Event, RunFolder
 from trainer.storage import atomic
+from trainer.storage.bucket.fetch import local_copy
 from trainer.storage.manifest import describe, read_sealed
-from trainer.storage.ownership import ABOUT, EXPORT_MANIFEST, is_export, read_object, take_inventory
+from trainer.storage.ownership import ABOUT, EXPORT_MANIFEST, is_export, read_best_label, read_object, take_inventory
+from trainer.urls import as_url, is_bucket_url
 
 logger = logging.getLogger("surefoot")
 
@@ -86,6 +88,10 @@ class Results:
 
     def restore_best(self, label: Label | None, other_run: Path | None) -> bool:
         """Make `best/` the export with `label` again, from here or from `other_run`. False if it is gone."""
+        if label and other_run and other_run != self.folder.path and is_bucket_url(url := as_url(other_run)):
+            for name in ("best", f".earlier_best/step_{label['step']}") if self.best.label() != label else ():
+                if read_best_label(local_copy(f"{url}/{name}", "checkpoint.load_path")) == label:
+                    break
         return self.best.go_back(label, self.provenance.state.settled_step, self.provenance.lineage.run, other_run)
 
     def why_stale(self, export: Path, step: int, exact: bool = True) -> str | None:

@@ -20,6 +20,17 @@ class Saves:
         self.folder = folder
         self.hooks = hooks
         self.step_log = step_log
+        self._has_warned = False
+
+    def save_unless_held_up(self, background: bool) -> bool:
+        """A bucket is always written in the background, so that its outage does not stop training."""
+        if is_held_up := self.checkpoints.is_held_up():
+            if not self._has_warned:
+                logger.warning("The last save is waiting for the store. Training goes on, and the next one waits too.")
+        else:
+            self.save(background or self.checkpoints.storage.remote is not None)
+        self._has_warned = is_held_up
+        return not is_held_up
 
     def save(self, background: bool) -> None:
         self.finish(block=True)
@@ -27,7 +38,9 @@ class Saves:
         self.step_log.sync()  # First: no resume takes the steps before a checkpoint again.
         self.folder.samples.sync()
         checkpoints = self.checkpoints
-        checkpoints.begin_save(checkpoints.snapshot(), checkpoints.provenance.state.global_step, background)
+        snapshot = checkpoints.snapshot()
+        self.folder.publish()
+        checkpoints.begin_save(snapshot, checkpoints.provenance.state.global_step, background)
         self.finish(block=not background)
 
     def finish(self, block: bool) -> None:
@@ -38,3 +51,4 @@ class Saves:
             self.folder.event("save", int(path.name.removeprefix("step_")), checkpoint=path.name)
             with preserved_rng():  # When a save ends is a matter of chance, and must not steer the run.
                 self.hooks.call("on_save", checkpoint_dir=path)
+            self.folder.publish()

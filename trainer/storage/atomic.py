@@ -38,6 +38,9 @@ UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errn
 LINK_ABOVE_BYTES = 1 << 20
 """Smaller files are copied: people edit those, and an edit would show through a hard link."""
 
+removal_logs: dict[Path, set[Path]] = {}
+"""For each folder that is mirrored in a bucket, what `remove` has been asked to delete there."""
+
 
 @contextmanager
 def staged(target: Path, ranks: "CpuGroup") -> Iterator[Path]:
@@ -57,7 +60,7 @@ def copy(source: Path, target: Path) -> None:
     with writing(target):
         for name in (*inventory.edited, *inventory.ours):
             if (source / name).is_file():
-                _link_or_copy(source / name, folder / name)
+                link_or_copy(source / name, folder / name)
         if EXPORT_MANIFEST not in inventory.ours:  # an export of release 1
             write_sealed(
                 folder / EXPORT_MANIFEST, {"files": {name: describe(folder / name) for name in inventory.ours}}
@@ -67,6 +70,9 @@ def copy(source: Path, target: Path) -> None:
 
 def remove(folder: Path) -> None:
     """Delete our files in a checkpoint or an export, and the folder unless anyone else's remain."""
+    for root, removed in removal_logs.items():
+        if folder.is_relative_to(root):
+            removed.add(folder)
     inventory = take_inventory(folder)
     if inventory.ours and not inventory.added and not inventory.edited and _can_move(folder):
         _discard(_hidden(folder, PARTIAL))
@@ -202,6 +208,30 @@ def finish_replacing(target: Path) -> None:
         _recover(ready, target)
 
 
+def hold_back(folder: Path) -> None:
+    """Free the name of a folder that is about to be replaced. If nothing takes its place, `tidy` puts it back."""
+    folder.rename(_hidden(folder, READY))
+
+
+def drop_held_back(folder: Path) -> None:
+    """Once `folder` has been replaced. What others had added to the old one moves into the new."""
+    if (held := _hidden(folder, READY)).exists():
+        remove(held)
+        finish_replacing(folder)
+
+
+def replace_copy(copy: Path, new: Path | None) -> None:
+    """Only for a temporary copy of what a bucket holds, which is nobody's stored work."""
+    _discard(copy)
+    if new is not None:
+        new.rename(copy)
+
+
+def discard_copy(copy: Path) -> None:
+    """As `replace_copy`, where a failure does no harm."""
+    shutil.rmtree(copy, ignore_errors=True)
+
+
 def _begin(target: Path) -> Path:
     with writing(target):
         finish_replacing(target)
@@ -325,7 +355,7 @@ def _try_symlink(link: Path, name: str) -> Path | None:
     return partial
 
 
-def _link_or_copy(source: Path, target: Path) -> None:
+def link_or_copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.stat().st_size > LINK_ABOVE_BYTES:
         with suppress(OSError):  # another file system, or one without hard links

@@ -3,7 +3,6 @@
 import errno
 import hashlib
 import json
-import os
 import re
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import NotRequired, TypedDict, TypeVar
 
 from trainer.aliases import Json
 from trainer.errors import PASSING, UserError
+from trainer.storage.bucket.pointer import content_size, open_content, read_pointer
 
 T = TypeVar("T")
 
@@ -29,12 +29,14 @@ class Entry(TypedDict):
 
 
 def describe(path: Path) -> Entry:
-    status = path.stat()
-    return {"bytes": status.st_size, "sha256": _checksum(path), "mtime_ns": status.st_mtime_ns}
+    written = path.stat().st_mtime_ns
+    return {"bytes": content_size(path), "sha256": _checksum(path), "mtime_ns": written}
 
 
 def is_as_written(path: Path, entry: Entry) -> bool:
     """Whether nobody has changed the file. A large one is read only if its time of modification has changed."""
+    if pointer := read_pointer(path):
+        return (pointer.bytes, pointer.sha256) == (entry["bytes"], entry["sha256"])
     status = path.stat()
     if status.st_size > ALWAYS_HASH_BYTES and status.st_mtime_ns == entry.get("mtime_ns"):
         return status.st_size == entry["bytes"]
@@ -67,6 +69,10 @@ def read_sealed(path: Path) -> Json | None:
         data = _retrying(path.read_bytes)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
+    return parse_sealed(data)
+
+
+def parse_sealed(data: bytes) -> Json | None:
     return json.loads(data) if _is_sealed(data) else None
 
 
@@ -122,14 +128,14 @@ def _examine(path: Path, judge: Callable[[Path], str], folder: Path | None = Non
 
 
 def _compare(path: Path, entry: Entry) -> str:
-    if (size := os.path.getsize(path)) != entry["bytes"]:
+    if (size := content_size(path)) != entry["bytes"]:
         return f"has {size} bytes instead of {entry['bytes']}"
     return "" if _checksum(path) == entry["sha256"] else "does not match its checksum"
 
 
 def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    with open_content(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
 def sealed(body: Json) -> bytes:

@@ -3,9 +3,10 @@
 import itertools
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import BinaryIO, Protocol, TypeVar
 
 from trainer.parallel.distributed import CpuGroup
 from trainer.storage import atomic
@@ -14,17 +15,37 @@ from trainer.storage.ownership import is_checkpoint, take_inventory
 
 logger = logging.getLogger("surefoot")
 
+T = TypeVar("T")
+
+
+class Remote(Protocol):
+    """Takes the large files of the entry that is being committed, so that they need no room on a disk."""
+
+    def create(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """One try, for `retrying`."""
+
+    def retrying(self, attempt: Callable[[], T]) -> T: ...
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether this rank is waiting out an outage."""
+
 
 class Storage:
     """The entries of one folder on a file system that all ranks share. All ranks call each method together."""
+
+    remote: Remote | None = None
 
     def __init__(self, root: Path, ranks: CpuGroup) -> None:
         self.root = root
         self.ranks = ranks
 
     def path(self, name: str) -> Path:
-        """Where an entry's files can be read."""
+        """Where an entry's files can be read, once it is open."""
         return self.root / name
+
+    def open(self, name: str) -> Path:
+        return self.path(name)
 
     def names(self, pattern: str) -> list[str]:
         """All that match, whoever wrote them, as rank 0 sees them."""
