@@ -19,7 +19,7 @@ import torch
 
 from callbacks import Callback
 from trainer import TrainerState, build_trainer, load_config
-from trainer.forward import causal_probe
+from trainer.forward import CausalForward, causal_probe
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-360M"
 COMMON = {"hidden_size": 1024, "num_hidden_layers": 4, "vocab_size": 49152, "tie_word_embeddings": True}
@@ -95,7 +95,8 @@ def train(path: str, options: argparse.Namespace, folder: Path, pipe: Connection
         mock.patch.object(causal_probe._CausalProbe, "_unpackable", return_value="it is benchmarked so").start()
     trainer = build_trainer(load_config(recipe), [TakeTurns(pipe)])
     assert trainer.device.type == "cpu", "This script reads CPU time. Hide the GPUs from it."
-    assert trainer.forward and (trainer.forward.packed, trainer.forward.chunked) == (path == UNPADDED, path != PLAIN)
+    assert isinstance(trainer.forward, CausalForward)
+    assert (trainer.forward.packed, trainer.forward.chunked) == (path == UNPADDED, path != PLAIN)
     trainer.train()
 
 

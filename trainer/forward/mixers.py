@@ -126,8 +126,7 @@ def _decline(*_args: object, **_kwargs: object) -> None:
     return None
 
 
-@functools.cache
-def _namespaces(kind: type[nn.Module]) -> list[Namespace]:
+def _find_namespaces(kind: type[nn.Module]) -> list[Namespace]:
     """The globals of each `forward` of the class and its bases that calls a convolution or a scan."""
     found = {}
     for base in kind.__mro__:
@@ -137,6 +136,9 @@ def _namespaces(kind: type[nn.Module]) -> list[Namespace]:
         if any(MIXING.search(name) for name in forward.__code__.co_names if name in forward.__globals__):
             found[forward.__module__] = forward.__globals__
     return list(found.values())
+
+
+_namespaces: Callable[[type[nn.Module]], list[Namespace]] = functools.cache(_find_namespaces)
 
 
 @contextmanager

@@ -53,7 +53,7 @@ def decode(
             first = {"max_new_tokens": 1, "min_new_tokens": None, "return_dict_in_generate": True}
             prefill = cast(Callable[..., GenerateDecoderOnlyOutput], generate)
             cache = cast(Cache, prefill(ids[:, :-1], attention_mask=mask[:, :-1], **first, **options).cache)
-            cache.reorder_cache(owners)
+            cache.reorder_cache(cast(torch.LongTensor, owners))
             options["cache"] = cache
         processors = LogitsProcessorList([sampler])
         tokens = generate(ids[owners], attention_mask=mask[owners], logits_processor=processors, **options)

@@ -119,7 +119,7 @@ def _checkpoint(
     keep = Keep(activations) if selective else None
     contexts = keep or nullcontext(), _Recomputing(places, keep and Reuse(keep))
     options = {"context_fn": lambda: contexts} if places or selective else {}
-    run = functools.partial(checkpoint, forward, *args, use_reentrant=False, **options, **kwargs)
+    run = functools.partial(checkpoint, forward, *args, use_reentrant=False, **options, **kwargs)  # type: ignore[arg-type]
     if hidden is None or not isinstance(activations, OffloadedActivations):
         output = run()
         activations.drop_changed()

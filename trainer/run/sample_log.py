@@ -133,7 +133,5 @@ def _rewind(path: Path, step: int) -> None:
         if added_since:  # Someone else's lines, which a kill in the middle of this must not cost.
             file.seek(0)
             atomic.write_file(path, file.read(length) + added_since, is_ours=lambda _: True)
-        elif length:
-            os.truncate(path, length)
         else:
-            path.unlink()
+            atomic.cut_short(path, length)

@@ -129,6 +129,17 @@ def write_file(path: Path, data: bytes, is_ours: Callable[[Path], bool]) -> None
             _discard(partial)
 
 
+def cut_short(path: Path, length: int) -> None:
+    """Drop our own lines at the end of a file, and the file if they are all. Another hard link to it keeps them."""
+    if not length:
+        path.unlink()
+    elif path.stat().st_nlink == 1:
+        os.truncate(path, length)
+    else:
+        with path.open("rb") as file:
+            write_file(path, file.read(length), is_ours=lambda _: True)
+
+
 def point(link: Path, name: str) -> None:
     """Make `link` a symbolic link to its sibling `name`, or a copy of it where there can be no link."""
     if link.is_symlink() and not re.fullmatch(r"step_\d+", os.readlink(link)):

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from trainer.storage.bucket.client import Bucket
@@ -99,7 +98,7 @@ class Changes:
             if source is None:
                 logger.warning(f"{self.bucket.url}/{name} is left out: the object that it was to copy has gone.")
                 return
-            self.bucket.upload(name, partial(source.open, "rb"), content.bytes, self.guard)
+            self.bucket.upload(name, source, content.bytes, self.guard)
         self.stored[name] = content
 
     def _delete(self, name: str) -> None:

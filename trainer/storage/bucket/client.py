@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeVar, cast
 
 from trainer.config.extras import require_extra
@@ -130,12 +131,12 @@ class Bucket:
             guard()
         self._once(name, upload.complete)
 
-    def upload(self, name: str, open_source: Callable[[], BinaryIO], size: int, guard: Callable[[], None]) -> Upload:
+    def upload(self, name: str, source: Path | Callable[[], BinaryIO], size: int, guard: Callable[[], None]) -> Upload:
         """The first `size` bytes of the source."""
 
         def attempt() -> Upload:
-            with open_source() as source, self.create(name, guard) as upload:
-                while block := source.read(min(READ_BYTES, size - upload.size)):
+            with source() if callable(source) else source.open("rb") as file, self.create(name, guard) as upload:
+                while block := file.read(min(READ_BYTES, size - upload.size)):
                     upload.write(block)
             return upload
 

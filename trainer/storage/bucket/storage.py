@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar, cast
 
@@ -87,9 +86,7 @@ class BucketStorage(Storage):
     def _upload_files(self, folder: Path) -> dict[str, Entry]:
         def upload(path: Path) -> None:
             name = path.relative_to(folder).as_posix()
-            self._note(
-                name, self._filling.upload(name, partial(path.open, "rb"), path.stat().st_size, self.lease.check)
-            )
+            self._note(name, self._filling.upload(name, path, path.stat().st_size, self.lease.check))
 
         for_each(upload, filter(Path.is_file, folder.rglob("*")))
         return self._uploaded
