@@ -1,11 +1,11 @@
 """Kill a run again and again, and check that it ends exactly as an unbroken run does.
 
-    python scripts/chaos.py [--exact] [--kills 50] [--start cold|fork] [--seed 0] [--folder outputs/chaos]
+    python scripts/chaos.py [--exact] [--bucket] [--kills 50] [--start cold|fork] [--seed 0] [--folder outputs/chaos]
 
 The run has dropout, clipping, shuffling, packing, several epochs, evaluations, exports and background saves. SIGKILL
 goes to one rank, to the launcher or to all of them: within a step, while a save is being written, or while a resume
 loads. Both runs are on two ranks. With --exact they have train.exact, each restart is on a random one to four ranks,
-and the unbroken run is one process.
+and the unbroken run is one process. With --bucket the run is in moto's S3 on loopback, and each kill wipes its disk.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from pathlib import Path
 import psutil
 from chaos_parts.launch import Launcher, Layout, random_layout
 from chaos_parts.outcome import first_difference, logged_step, read_outcome, start_steps
+from chaos_parts.places import Folder, MotoBucket
 from chaos_parts.workload import write_recipe
 
 STEPS_PER_KILL, SPARE_STEPS = 5, 40
@@ -53,17 +54,9 @@ def plan_kills(draw: random.Random, count: int, exact: bool) -> list[Kill]:
     return kills
 
 
-def is_saving(run: Path) -> bool:
-    return any(run.glob("checkpoints/.step_*.partial"))
-
-
-def kill_once(recipe: Path, run: Path, kill: Kill, fork: bool) -> None:
+def kill_once(recipe: Path, run: Folder, kill: Kill, fork: bool) -> None:
     """Start the run, kill it, and wait until all its processes are gone."""
-
-    def holder() -> str:
-        return (run / ".lock").read_text() if (run / ".lock").exists() else ""
-
-    starts, old_holder = len(start_steps(run)), holder()
+    starts, old_holder = len(start_steps(run.path)), run.holder()
     launcher = Launcher(recipe, run, kill.layout, fork)
 
     def wait_until(condition: Callable[[], bool], pause: float = 0.05) -> None:
@@ -72,13 +65,13 @@ def kill_once(recipe: Path, run: Path, kill: Kill, fork: bool) -> None:
                 raise SystemExit(f"The run ended before it was killed. See {launcher.log}.")
             time.sleep(pause)
 
-    wait_until(lambda: holder() != old_holder)
+    wait_until(lambda: run.holder() != old_holder)
     ranks = launcher.process.children()
     if kill.moment != "start-up":
-        wait_until(lambda: len(start_steps(run)) > starts)
-        wait_until(lambda: logged_step(run) >= kill.step)
+        wait_until(lambda: len(start_steps(run.live())) > starts)
+        wait_until(lambda: logged_step(run.live()) >= kill.step)
     if kill.moment == "save":
-        wait_until(lambda: is_saving(run), pause=0.01)
+        wait_until(run.is_saving, pause=0.01)
     time.sleep(kill.delay)
     everyone = [*ranks, launcher.process]
     victims = {"one rank": [ranks[kill.rank]], "launcher": [launcher.process], "all": everyone}
@@ -119,6 +112,7 @@ def count_kept_steps(layouts: list[Layout], run: Path, last_step: int) -> Counte
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--exact", action="store_true", help="train.exact, on a random one to four ranks")
+    parser.add_argument("--bucket", action="store_true", help="in moto's S3, with a disk that each kill wipes")
     parser.add_argument("--kills", type=int, default=50)
     how = "fork torchrun from a process that has imported torch and transformers (default with --exact), or execute it"
     parser.add_argument("--start", choices=["fork", "cold"], help=how)
@@ -129,24 +123,27 @@ def main() -> int:
     options.folder.mkdir(parents=True)
     draw, last_step = random.Random(options.seed), options.kills * STEPS_PER_KILL + SPARE_STEPS
     recipe = write_recipe(options.folder, last_step, options.seed, options.exact)
-    broken, unbroken = options.folder / "broken", options.folder / "unbroken"
+    broken = (MotoBucket if options.bucket else Folder)(options.folder / "broken")
+    unbroken = Folder(options.folder / "unbroken")
 
     tally: Counter[str] = Counter()
     layouts: list[Layout] = []
     for number, kill in enumerate(plan_kills(draw, options.kills, options.exact), 1):
         kill_once(recipe, broken, kill, fork)
-        tally.update([kill.victim, *(["saves cut short"] if is_saving(broken) else [])])
-        if len(start_steps(broken)) > len(layouts):
+        tally.update([kill.victim, *(["saves cut short"] if broken.is_saving() else [])])
+        broken.settle()
+        if len(start_steps(broken.path)) > len(layouts):
             layouts.append(kill.layout)
         print(f"kill {number}: {kill.victim}, in a {kill.moment}, from step {kill.step}, on {kill.layout}", flush=True)
     layouts.append(random_layout(draw, MOST_RANKS) if options.exact else TWO_RANKS)
     finish(Launcher(recipe, broken, layouts[-1], fork))
+    broken.settle()
     finish(Launcher(recipe, unbroken, None if options.exact else TWO_RANKS))  # Always a cold start.
 
     print(f"{options.kills} kills, with {'forked' if fork else 'cold'} starts: {dict(tally)}")
-    for layout, steps in sorted(count_kept_steps(layouts, broken, last_step).items()):
+    for layout, steps in sorted(count_kept_steps(layouts, broken.path, last_step).items()):
         print(f"{steps} of the {last_step} steps were taken on {layout}")
-    ours, expected = read_outcome(broken, last_step), read_outcome(unbroken, last_step)
+    ours, expected = read_outcome(broken.path, last_step), read_outcome(unbroken.path, last_step)
     differences = {part: first_difference(ours[part], expected[part]) for part in expected}
     for part, difference in differences.items():
         print(f"{part}, {len(expected[part])} items: {f'DIFFERENT ({difference})' if difference else 'identical'}")

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import psutil
 
+from chaos_parts.places import Folder
+
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 PRELOADED = [
     *("torch._dynamo", "torch.distributed.run", "torch.distributed.checkpoint", "torch.distributed.fsdp"),
@@ -45,11 +47,11 @@ def random_layout(draw: random.Random, most_ranks: int) -> Layout:
 class Launcher:
     """torchrun's agent, training `recipe` into the folder `run`. With no `layout`, one process and no torchrun."""
 
-    def __init__(self, recipe: Path, run: Path, layout: Layout | None, fork: bool = False) -> None:
-        self.log = run.with_suffix(".log")
+    def __init__(self, recipe: Path, run: Folder, layout: Layout | None, fork: bool = False) -> None:
+        self.log = run.path.with_suffix(".log")
         self._started: subprocess.Popen[bytes] | multiprocessing.context.ForkServerProcess
         os.environ.update(ENVIRONMENT)
-        train = ["train", "--config", str(recipe), f"output_dir={run}"]
+        train = ["train", "--config", str(recipe), f"output_dir={run.output_dir}"]
         torchrun = []
         if layout:
             train += [f"parallel.replicate={layout.replicate}", f"parallel.shard={layout.shard}"]
