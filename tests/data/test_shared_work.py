@@ -9,6 +9,7 @@ import signal
 import socket
 import time
 import tracemalloc
+from argparse import Namespace
 from collections import Counter
 from pathlib import Path
 
@@ -20,6 +21,9 @@ from pyarrow import parquet
 from tests.data.samples import dataset_of, loaders_of, move, recipe, take_steps, write_rows
 from tests.data.test_cache_damage import flip
 from trainer import progress
+from trainer.build_options import BuildOptions, Stage
+from trainer.cli import prepare
+from trainer.config import load_config
 from trainer.data import (
     Encoding,
     Example,
@@ -35,6 +39,7 @@ from trainer.data import (
     streaming,
 )
 from trainer.errors import UserError
+from trainer.tasks import build_partly
 
 FORK = multiprocessing.get_context("fork")
 
@@ -352,3 +357,15 @@ def test_a_run_whose_ranks_repeat_much_reading_is_told_how_to_avoid_it(tmp_path,
     assert "read each row" not in caplog.text
     streaming.StreamedSteps(stream, 32, 0, 32)
     assert "About 32 ranks read each row" in caplog.text and "data.lanes=32 and data.shard_files=true" in caplog.text
+
+
+def test_prepare_leaves_a_run_nothing_to_plan(tmp_path, monkeypatch):
+    rows = write_rows(tmp_path / "a.jsonl", [{"text": "x" * number} for number in range(1, 20)])
+    data = {"train": rows, "cache_dir": str(tmp_path / "cache"), "packing": True, "max_seq_len": 32, "cache_workers": 1}
+    model = {"tokenizer": "bytes", "config": {"model_type": "llama"}}
+    args = load_config({"model": model, "data": data, "train": {"num_epochs": 2, "global_batch_size": 2}}, [])
+    assert prepare.run(Namespace(recipe=args)) == 0
+    monkeypatch.setattr(steps, "epoch_order", None)
+    loader = build_partly(args, BuildOptions(Stage.TOKENIZER)).build_dataloader(rows, train=True)
+    epochs = [list(loader.steps.local_sequences({"epoch": epoch, "position": 0}, 0, 1)) for epoch in range(2)]
+    assert loader.count_steps(2) == len(epochs[0]) + len(epochs[1])

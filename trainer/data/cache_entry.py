@@ -86,7 +86,8 @@ class EntryBuilder:
                     return
 
     def _find_cuts(self) -> dict[int, list[Mark]]:
-        large, cuts = self.reader.large, {}
+        large = self.reader.large
+        cuts: dict[int, list[Mark]] = {}
 
         def has_cuts(number: int) -> bool:
             with suppress(OSError, ValueError):

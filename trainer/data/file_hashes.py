@@ -14,8 +14,8 @@ from trainer.data.shared_work import SharedWork
 from trainer.progress import note_progress
 
 REMEMBER_ABOVE = 1 << 20
-BATCH_BYTES = 64 << 20
-"""Files are hashed and remembered in batches of at least so many bytes."""
+BATCH_BYTES, MOST_BATCHES = 64 << 20, 256
+"""Files are hashed and remembered in batches of at least so many bytes. Each rank reads a note for each batch."""
 SETTLED_SECONDS = 5
 """Timestamps are coarse, so they cannot vouch for a file that was written more recently."""
 BLOCK = 1 << 20
@@ -58,9 +58,10 @@ def read_versions(paths: list[Path], cache: Path, only_ends: bool = False) -> li
 
 def _batches(costs: list[int]) -> Iterator[range]:
     start = size = 0
+    least = max(BATCH_BYTES, sum(costs) // MOST_BATCHES)
     for stop, cost in enumerate(costs, 1):
         size += cost
-        if size > BATCH_BYTES or stop == len(costs):
+        if size > least or stop == len(costs):
             yield range(start, stop)
             start, size = stop, 0
 
@@ -69,7 +70,8 @@ def _hash_together(
     paths: list[Path], batches: dict[str, range], digest: Callable[[Path], str], notes: Path, settled_at: float
 ) -> dict[int, str]:
     """The digests of the batches' files, by their place in `paths`. Some are missing if `notes` cannot be written."""
-    names, digests = list(batches), {}
+    names = list(batches)
+    digests: dict[int, str] = {}
 
     def recall(number: int) -> bool:
         with suppress(OSError, ValueError):

@@ -41,8 +41,8 @@ def _choose_in_blocks(
     is_trained = np.zeros(all_rows, bool)
     for block in rows():
         is_trained[block] = True
-    present = np.count_nonzero(is_trained)
-    left = min(present - 1, math.ceil(Fraction(str(fraction)) * int(present)))
+    present = int(np.count_nonzero(is_trained))
+    left = min(present - 1, math.ceil(Fraction(str(fraction)) * present))
     for in_turn in permutation_blocks(all_rows, seed, "held out"):
         chosen = in_turn[is_trained[in_turn]][:left]
         is_trained[chosen] = False

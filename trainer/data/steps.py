@@ -27,7 +27,6 @@ from trainer.progress import note_progress
 from trainer.rng import hash_seed, seeded
 
 logger = logging.getLogger("surefoot")
-PLANNING = "planning the order of the data"
 
 
 def no_full_step(args: Recipe, sequences: int, epoch: int) -> UserError:
@@ -84,9 +83,12 @@ class IndexedSteps:
             return np.frombuffer(hashed.digest(), np.uint8)
 
         if not isinstance(dataset, IndexedDataset):
-            return digest([] if self._users_lengths is None else [self._users_lengths]).tobytes().hex()
+            lengths = np.zeros(0) if self._users_lengths is None else self._users_lengths
+            return digest(lengths[start : start + BLOCK] for start in range(0, len(lengths), BLOCK)).tobytes().hex()
         place = functools.partial(self._place, identity, dataset.key)
-        found = compute_once(lambda: [{"digest": digest(dataset.length_blocks())}], len(dataset), place, PLANNING)
+        found = compute_once(
+            lambda: [{"digest": digest(dataset.length_blocks())}], len(dataset), place, "hashing lengths"
+        )
         return found["digest"][:].tobytes().hex()
 
     def _place(self, *key: object) -> Path:
@@ -129,7 +131,7 @@ class IndexedSteps:
             seed, limit = self.seed if self.shuffle else None, self.max_seq_len if self.packing else None
             place = functools.partial(self._place, self.fingerprint, self.sizes, self.weights, seed, limit, epoch)
             make = functools.partial(self._make_plan, seed, limit, epoch)
-            self.planned = epoch, Plan(**compute_once(make, len(self.dataset), place, PLANNING))
+            self.planned = epoch, Plan(**compute_once(make, len(self.dataset), place, "planning an epoch"))
         return self.planned[1]
 
     def _make_plan(self, seed: int | None, limit: int | None, epoch: int) -> Iterator[dict[str, np.ndarray]]:

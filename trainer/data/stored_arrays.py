@@ -125,6 +125,7 @@ class _Folder:
             partial = self.path.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
+            logger.info(f"{self.work.doing.capitalize()}. Later starts will find it in the cache.")
             note_progress(self.work.doing)
             try:
                 with self.work.working():

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from unittest.mock import patch
 
-import numpy as np
-
 from trainer.base import BaseTrainer
 from trainer.config import Recipe
 from trainer.data import Example, LocalBatch
@@ -71,8 +69,9 @@ def find_workload(trainer: BaseTrainer) -> Workload:
     steps = [groups for sequences in seen if (groups := split(sequences))]
     firsts, laters = [groups[0] for groups in steps], [group for groups in steps for group in groups[1:]]
     indexed = trainer.train_dataloader.steps
-    if isinstance(indexed, IndexedSteps) and len(steps) < trainer.state.max_steps and indexed.has_lengths:
-        longest = [[indexed.example(int(np.argmax(indexed.read_lengths())), 0)]]
+    is_partly_seen = len(steps) < trainer.state.max_steps
+    if isinstance(indexed, IndexedSteps) and is_partly_seen and (all_lengths := indexed.read_lengths()) is not None:
+        longest = [[indexed.example(int(all_lengths.argmax()), 0)]]
         (laters or firsts).append(split(longest)[0])
         seen.append(longest)
     prompt = None
