@@ -500,6 +500,13 @@ def _register_kernels():
     for name, function in SPECIAL.items():
         aten.impl(name, function, "PrivateUse1")
     aten.impl("scaled_dot_product_attention", simulated_kernels.fused_attention(launch), "AutogradPrivateUse1")
+    _libraries.append(bitsandbytes := torch.library.Library("bitsandbytes", "IMPL"))
+    bitsandbytes.impl("dequantize_4bit", _dequantize, "PrivateUse1")
+
+
+def _dequantize(*args):
+    """bitsandbytes, which is imported later or never, would run its plain form, whose temporaries CUDA lacks."""
+    return _run(torch.ops.bitsandbytes.dequantize_4bit.default, "dequantize_4bit", *args)
 
 
 def _is_one_kernel(full_name, name):
