@@ -234,9 +234,25 @@ class BaseTrainer:
         self.run_results = self.run.results
         self.step_log = self.run.step_log
         for name, make_callback in planned:
-            self.hooks.add(name, make_callback(self))
+            self.hooks.add(name, make_callback(self._with_initial_weights))
+        if self.hooks.users_override("on_init_end"):
+            self._with_initial_weights()
         self.hooks.call("on_init_end")
         self._built = True
+
+    def _with_initial_weights(self) -> "BaseTrainer":
+        """For the user's code that runs before a checkpoint is loaded, and so sees the weights of step 0."""
+        self.parallel_model.load_skipped_weights()
+        return self
+
+    @property
+    def _may_skip_initial_weights(self) -> bool:
+        """Whether a checkpoint will replace them before a script, a family or an optimizer of the user's sees them."""
+        early = ("__init__", "build_optimizer", "build_scheduler", "train")
+        is_seen = ":" in self.args.optimizer.name or any(
+            getattr(type(self), name) is not getattr(BaseTrainer, name) for name in early
+        )
+        return self.args.origin.restoring and self.build_options.trains_at_once and not is_seen
 
     def _states(self) -> dict[str, Stateful | LayoutAware]:
         """All that a checkpoint holds, in the order of loading. The names are part of the format."""
@@ -288,6 +304,7 @@ class BaseTrainer:
             frozen = self.frozen[name] = self._wrap(module, trained=False)
             frozen.forward = self._causal_forward(module)
             frozen.parallelize(self.dtype)
+        trained.weights.skips_stored = self._may_skip_initial_weights
         trained.parallelize(self.dtype)
 
         forwards = [model.forward for model in (trained, *self.frozen.values())]
@@ -719,6 +736,7 @@ class BaseTrainer:
         """Before `train`, the run's weights are those of its checkpoint, not the initial ones."""
         if self._built and self.resume_from is not None:
             self._load(Path(self.resume_from))
+        self.parallel_model.load_skipped_weights()
 
     def _load(self, path: Path, rollback: bool = False) -> None:
         self.run.load(path, rollback)

@@ -28,3 +28,5 @@ class BuildOptions:
     initial_model: ModelConfig | None = None
     """Where the recipe's `model` has been pointed at a checkpoint or an export: the section that the run began with."""
     dry_run: DryRun | None = None
+    trains_at_once: bool = False
+    """Whether `train` follows, with no script in between that could look at the initial weights."""

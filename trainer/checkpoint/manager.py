@@ -123,7 +123,10 @@ class CheckpointManager:
         if folder != self._verified and (damage := verify(folder, self.world)):
             raise UserError(f"{folder} is not a sound checkpoint: {damage}.")
         self._verified = None
-        return self.world.run_on_all_ranks(lambda: self._load(Checkpoint(folder, self.dims)))[0]
+        opened: list[Checkpoint] = []
+        self.world.run_on_all_ranks(lambda: opened.append(Checkpoint(folder, self.dims)))
+        self.sources.recognise(opened[0].own.get("sources", {}))
+        return self.world.run_on_all_ranks(lambda: self._load(opened[0]))[0]
 
     def _load(self, checkpoint: Checkpoint) -> Changes:
         checkpoint.changes, moved = self.sources.check_same_run(checkpoint.about, checkpoint.folder)
@@ -158,7 +161,7 @@ class CheckpointManager:
 
     def snapshot(self) -> Snapshot:
         """The tensors are the live ones. All else is a copy."""
-        own: dict[str, StateDict] = {}
+        own: dict[str, StateDict] = {"sources": self.sources.state_dict()}
         tensors: dict[str, Tensor] = {}
         about = {"ranks": self.world.size, "layout": self.dims.degrees, **self.sources.describe()}
         for name, state in self.states.items():

@@ -31,6 +31,7 @@ class ModelState(LayoutAware):
     def state_dict(self) -> SplitState:
         model = self.model
         model.refuse_while_averaged()
+        model.weights.refuse_missing()
         with model.sharded() as module:
             unchanged = model.weights.still_as_loaded() - model.unfreezing.thawed
             referenced = set.intersection(*model.dims.world.all_gather_object(unchanged))
@@ -63,6 +64,7 @@ class ModelState(LayoutAware):
             wanted = _stored_parameters(module, referenced)
             _check_shapes(wanted, checkpoint)
             checkpoint.shards.read_into(wanted)
+            initial.missing = set()
             _fit_buffers(module, own)
             if unexpected := module.load_state_dict(own, strict=False).unexpected_keys:
                 raise UserError(f"{folder} is of another model: it has the buffer {unexpected[0]}. {START_ANEW}")
@@ -105,6 +107,7 @@ def borrowed_weights(provenance: Provenance, folder: Path) -> Iterator[None]:
     model = provenance.model
     state = provenance.state.state_dict()
     lineage, data_fingerprint, averages = provenance.lineage, provenance.data_fingerprint, model.average.values
+    missing = model.weights.missing
     with model.sharded() as module:
         waiting = [to_local(weight.detach()).to("cpu", copy=True) for weight in module.parameters()]
         changes = dict(model.unfreezing.changes)
@@ -117,6 +120,7 @@ def borrowed_weights(provenance: Provenance, folder: Path) -> Iterator[None]:
             model.restore_trainable(changes)
             for weight, value in zip(module.parameters(), waiting, strict=True):
                 to_local(weight.detach()).copy_(value)
+        model.weights.missing = missing
         provenance.state.load_state_dict(state)
         provenance.lineage, provenance.data_fingerprint, model.average.values = lineage, data_fingerprint, averages
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from trainer.aliases import Json
+from trainer.aliases import Json, StateDict
 from trainer.checkpoint.changes import START_ANEW, Changes, check_changed_examples, compare_recipes
 from trainer.checkpoint.lineage import read_lineage
 from trainer.checkpoint.places import describe_places
@@ -25,6 +25,7 @@ from trainer.config.functions import REWARDS, named_functions
 from trainer.data.tokenizer import text_tokenizer
 from trainer.errors import UserError
 from trainer.model.config import stored_config
+from trainer.model.digests import SourceDigests
 from trainer.storage.ownership import About
 
 logger = logging.getLogger("surefoot")
@@ -62,6 +63,34 @@ class Sources:
             "code": self.code,
             "places": self.places,
         }
+
+    def state_dict(self) -> StateDict:
+        """For this rank's file: each model's digests, with what will show cheaply that they still hold."""
+        trained = self.provenance.model.weights.digests
+        return {
+            name: {
+                "evidence": digests.evidence(),
+                "frozen": digests.frozen,
+                "fingerprint": digests.fingerprint if digests is trained else None,
+            }
+            for name, digests in self._digests().items()
+        }
+
+    def recognise(self, saved: StateDict) -> None:
+        """Take from `state_dict` the digests that still hold, in place of reading whole models on every rank.
+
+        All ranks call this together. In another layout their parts of the frozen weights differ, so those are read.
+        """
+        world = self.provenance.model.dims.world
+        for name, digests in self._digests().items():
+            stored, evidence = saved.get(name, {}), digests.evidence()
+            kinds = ("frozen", "fingerprint")
+            agreed = world.all_gather_numbers([stored.get("evidence", {}).get(k) == evidence[k] for k in kinds])
+            digests.adopt(*(stored[kind] if all(same) else None for kind, same in zip(kinds, agreed, strict=True)))
+
+    def _digests(self) -> dict[str, SourceDigests]:
+        frozen = {f"frozen.{name}": model.weights.digests for name, model in self.provenance.frozen.items()}
+        return {"model": self.provenance.model.weights.digests, **frozen}
 
     def check_same_run(self, about: About, folder: Path) -> tuple[Changes, Changes]:
         """Refuse another run's checkpoint. Returns the recipe's changes, and apart those that only move a source."""

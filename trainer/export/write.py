@@ -30,6 +30,7 @@ def export_model(provenance: Provenance, target: ExportTarget, adapt: StateDictA
     """All ranks call this together, and rank 0 writes. `files` are the family's own."""
     model = provenance.model
     world = model.dims.world
+    model.weights.refuse_missing()
     with target.staged(world) as folder:
         with model.sharded():
             _write_weights(model, ShardWriter(folder, "adapter_model" if adapter_of(model) else "model"), adapt)

@@ -116,6 +116,14 @@ class ParallelModel:
             if not self.dims.world.dry_run:
                 self.lora.start_magnitudes()
 
+    def load_skipped_weights(self) -> None:
+        """The initial weights that a resume has left out, unless its checkpoint has been loaded by now."""
+        if self.weights.missing and not self.args.origin.checkpoint:
+            self.weights.load_missing()
+            if self.lora:
+                self.lora.start_magnitudes()
+            self.refresh()
+
     @property
     def model(self) -> nn.Module:
         """The module, as families reach it: `self.frozen[name].model`."""
@@ -124,7 +132,7 @@ class ParallelModel:
     @property
     def digest(self) -> str:
         """Of the frozen pretrained weights, which a checkpoint holds in their place."""
-        return self.weights.digest.hexdigest()
+        return self.weights.digests.frozen
 
     @property
     def source_dtype(self) -> torch.dtype | None:

@@ -2,7 +2,8 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Collection, Iterator
 
 import torch
 import torch.distributed as dist
@@ -46,8 +47,8 @@ class Part:
         paths = {name: name.rpartition(".") for name, _ in named_tensors(model, remove_duplicate=False)}
         self.slots = {name: (model.get_submodule(path), key) for name, (path, _, key) in paths.items()}
         self.layout = SourceLayout()
-        self.fingerprint = hashlib.sha256()
-        """Of a sample of each tensor that was read from the base model, as it is stored."""
+        self.fingerprint: str | None = None
+        """Of a sample of each of the base model's tensors, as it is stored, once they have been read for it."""
         self._count_loaded = 0
         self._grown: dict[str, tuple[torch.Size, torch.Size]] = {}
         self._carried: list[str] = []
@@ -77,14 +78,32 @@ class Part:
         dense = (name for name, parts in key_map.sources.items() if any(key not in stored.packed for key, _ in parts))
         return {self.slots[name] for name in dense} if stored.packed else set()
 
-    def read(self) -> Iterator[tuple[str, Tensor]]:
-        """The source's values in the model's shapes. This notes how they were stored, for the export to do the same."""
-        for loaded in self._read(self._sample):
+    def read(self, with_fingerprint: bool, unwanted: Collection[str] = ()) -> Iterator[tuple[str, Tensor]]:
+        """The source's values in the model's shapes. This notes how they were stored, for the export to do the same.
+
+        The `unwanted` may come on the meta device.
+        """
+        for loaded in self._read(with_fingerprint, unwanted):
             self._note(loaded)
             yield from loaded.tensors.items()
 
     def read_again(self) -> Iterator[tuple[str, Tensor]]:
-        return (item for loaded in self._read(lambda loaded: loaded) for item in loaded.tensors.items())
+        return (item for loaded in self._read() for item in loaded.tensors.items())
+
+    def take_fingerprint(self) -> str:
+        stored, key_map = self._open()
+        for _ in self._sampling(key_map.read(stored)):
+            pass
+        assert self.fingerprint is not None
+        return self.fingerprint
+
+    def stamp(self) -> str:
+        """Changes with the weights that the source has for this model, as far as that shows without reading them."""
+        assert self.source is not None
+        base = self.source.base
+        files = {} if base.commit else base.matching(["*.safetensors", "*.bin", "*.index.json"])
+        times = [(name, path.stat().st_size, path.stat().st_mtime_ns) for name, path in files.items()]
+        return repr((base.commit or os.path.realpath(base.name), times, sorted(self.stored_names)))
 
     def account(self, count_loaded: int, exact: set[str], for_export: bool) -> None:
         """Decide the fate of the stored tensors that were not loaded. Those named in `exact` are carried as well."""
@@ -125,9 +144,10 @@ class Part:
                 stored.transposed.update(key for key, _ in parts)
         return stored, key_map
 
-    def _read(self, observe: Callable[[Loaded], Loaded]) -> Iterator[Loaded]:
+    def _read(self, with_fingerprint: bool = False, unwanted: Collection[str] = ()) -> Iterator[Loaded]:
         stored, key_map = self._open()
-        for loaded in self._with_adapter(map(observe, key_map.read(stored))):
+        base = self._sampling(key_map.read(stored)) if with_fingerprint else key_map.read(stored, unwanted)
+        for loaded in self._with_adapter(base):
             if loaded.keys and loaded.keys[0] in stored.packed:
                 loaded.dtype = stored.dtype_before(loaded.keys[0])
             fitted = {name: self._fit(name, value) for name, value in loaded.tensors.items()}
@@ -137,12 +157,16 @@ class Part:
             if loaded.tensors:
                 yield loaded
 
-    def _sample(self, loaded: Loaded) -> Loaded:
-        for value in loaded.tensors.values():
-            step = max(1, value.numel() // SAMPLED_VALUES)
-            sample = value.flatten()[::step].clone(memory_format=torch.contiguous_format)
-            self.fingerprint.update(repr(tuple(value.shape)).encode() + sample.view(torch.uint8).numpy().tobytes())
-        return loaded
+    def _sampling(self, base: Iterator[Loaded]) -> Iterator[Loaded]:
+        """The samples are so evenly spread that they touch nearly every page of the files."""
+        digest = hashlib.sha256()
+        for loaded in base:
+            for value in loaded.tensors.values():
+                step = max(1, value.numel() // SAMPLED_VALUES)
+                sample = value.flatten()[::step].clone(memory_format=torch.contiguous_format)
+                digest.update(repr(tuple(value.shape)).encode() + sample.view(torch.uint8).numpy().tobytes())
+            yield loaded
+        self.fingerprint = digest.hexdigest()
 
     def _with_adapter(self, base: Iterator[Loaded]) -> Iterator[Loaded]:
         """An adapter may hold whole tensors, which replace the base's."""

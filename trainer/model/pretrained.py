@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -44,19 +44,28 @@ class KeyMap:
                 self.unused.append(key)
         self.conversions = [each for each in conversions if each.was_used()]
 
-    def read(self, stored: Mapping[str, Tensor]) -> Iterator[Loaded]:
+    def read(self, stored: Mapping[str, Tensor], unwanted: Collection[str] = ()) -> Iterator[Loaded]:
+        """A file's tensors are mapped, so only converting reads them. The `unwanted` may come without values."""
         for name, parts in self.sources.items():
             keys, first_pattern = [key for key, _ in parts], parts[0][1]
             if first_pattern is None:
                 value = stored[keys[0]]
                 yield Loaded({name: value}, keys, False, value.dtype)
                 continue
-            converter = copy.deepcopy(next(each for each in self.converters if first_pattern in each.source_patterns))
-            for key, pattern in parts:
-                value = stored[key]
-                converter.add_tensor(name, key, pattern, value)  # type: ignore[arg-type]
-            results = converter.convert(name, model=self.model, config=self.model.config)
-            tensors = {target: each[0] if isinstance(each, list) else each for target, each in results.items()}
-            yield Loaded(
-                {target: tensors[target] for target in tensors if target in self.expected}, keys, True, value.dtype
-            )
+            if name in unwanted:
+                empty = self._convert(name, {key: stored[key].to("meta") for key in keys})
+                if all(at in unwanted and each.shape == self.expected[at].shape for at, each in empty.tensors.items()):
+                    yield empty
+                    continue
+            yield self._convert(name, stored)
+
+    def _convert(self, name: str, stored: Mapping[str, Tensor]) -> Loaded:
+        parts = self.sources[name]
+        converter = copy.deepcopy(next(each for each in self.converters if parts[0][1] in each.source_patterns))
+        for key, pattern in parts:
+            value = stored[key]
+            converter.add_tensor(name, key, pattern, value)  # type: ignore[arg-type]
+        results = converter.convert(name, model=self.model, config=self.model.config)
+        tensors = {target: each[0] if isinstance(each, list) else each for target, each in results.items()}
+        known = {target: tensors[target] for target in tensors if target in self.expected}
+        return Loaded(known, [key for key, _ in parts], True, value.dtype)

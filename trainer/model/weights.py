@@ -1,6 +1,5 @@
 """Fill a model that was built empty, after it is sharded, so that no rank ever holds all of it."""
 
-import hashlib
 import logging
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -14,13 +13,14 @@ from trainer.config.schema import Recipe
 from trainer.errors import UserError
 from trainer.hub.source import files_to_carry
 from trainer.model.adapter import OTHER_BASE, MatchedAdapter
+from trainer.model.digests import SourceDigests
 from trainer.model.fresh import allocate, fresh_weights, replace
 from trainer.model.part import Part, named_tensors, some
 from trainer.model.precision import Precision
 from trainer.model.quantize import count_parameters, frozen_matrices, packed_weights, quantize
 from trainer.model.source_layout import SourceLayout
 from trainer.model.unrounded import UnroundedValues
-from trainer.parallel.blocks import transformer_blocks
+from trainer.parallel.blocks import group_by_block, transformer_blocks
 from trainer.parallel.dtensor import assign, own_part, to_local
 
 logger = logging.getLogger("surefoot")
@@ -37,8 +37,12 @@ class InitialWeights:
         """For exports. It is known once the weights are loaded, and only if the model is a transformers model."""
         self.referenced: dict[int, int] = {}
         """Frozen weights that came from a pretrained model, by id, with a quick sum that shows a later change."""
-        self.digest = hashlib.sha256()
-        """Of those weights as stored, so that a checkpoint can refuse another model's."""
+        self.digests = SourceDigests(self.parts, is_lazy=self.origin.restoring)
+        """So that a checkpoint can refuse another model's weights."""
+        self.skips_stored = False
+        """Whether `load` leaves out the weights that every checkpoint holds, since one is about to be loaded."""
+        self.missing: set[int] = set()
+        """The ids of the weights that have no values until a checkpoint gives them some, or `load_missing` does."""
         self.rounded: dict[int, tuple[Part, str]] = {}
         """Those that are held in a narrower type than their files have, by id, in the files' order."""
         self.random: dict[str, Tensor] = {}
@@ -58,8 +62,7 @@ class InitialWeights:
     @property
     def fingerprint(self) -> str | None:
         """Identifies all of the source's weights, wherever they lie. None if none were read."""
-        parts = [part.fingerprint.hexdigest() for part in self.parts if part.source]
-        return hashlib.sha256("".join(parts).encode()).hexdigest() if parts else None
+        return self.digests.fingerprint
 
     @property
     def root(self) -> Part | None:
@@ -167,19 +170,22 @@ class InitialWeights:
             name, value = self._given.popitem()
             self._unrounded.keep(self.model.get_parameter(name), value)
         stand_in = self.origin.checkpoint if self.trained else None
+        self.digests.note_files()
         for part in self.parts:
+            skipped = self._skippable(part, unset)
             if part.source:
-                self._load_pretrained(part, unset)
+                self._load_pretrained(part, unset, skipped)
             names = [name for name in part.slots if unset.pop(id(part.tensor(name)), None)]
             new = [name for name in names if name in part.stored_names]
             for name in new if stand_in else ():  # the checkpoint has them
-                to_local(part.tensor(name)).detach().zero_()
+                self._leave_out(part.tensor(name), 0)
                 names.remove(name)
-            for name, value in fresh_weights(part.meta_model, names, self.seed):
-                value = part.as_held(name, value)
-                assign(tensor := part.tensor(name), value)
-                if self.trained and isinstance(tensor, nn.Parameter) and tensor.dtype != value.dtype:
-                    self._unrounded.keep(tensor, value)
+            for group in group_by_block(names).values():  # A group's tensors share a random generator.
+                if all(name in skipped and part.tensor(name).requires_grad for name in group):
+                    for name in group:
+                        self._leave_out(part.tensor(name), math.nan)
+                else:
+                    self._initialise(part, group)
             if part.source:
                 self._report(part, new)
             elif self.sources:
@@ -192,18 +198,64 @@ class InitialWeights:
         elif self.root:
             self.layout = self.root.layout
 
-    def _load_pretrained(self, part: Part, unset: dict[int, str]) -> None:
+    def load_missing(self) -> None:
+        """What `load` has skipped, for when the initial values are needed after all."""
+        for part in self.parts:
+            loaded: dict[int, str] = {}
+            for name, value in part.read_again() if part.source else ():
+                if id(tensor := part.tensor(name)) in loaded:
+                    _check_tied(part.name, name, loaded[id(tensor)], tensor, value)
+                elif id(tensor) in self.missing:
+                    assign(tensor, value)
+                    loaded[id(tensor)] = name
+            self.missing -= loaded.keys()
+            fresh = []
+            for name in part.slots:
+                if id(part.tensor(name)) in self.missing:
+                    self.missing.remove(id(part.tensor(name)))
+                    fresh.append(name)
+            self._initialise(part, fresh)
+
+    def refuse_missing(self) -> None:
+        if self.missing:
+            raise UserError("model.name_or_path has no weights any more, and no checkpoint was loaded. Put it back.")
+
+    def _skippable(self, part: Part, unset: dict[int, str]) -> set[str]:
+        if not self.skips_stored or part.adapter:
+            return set()
+        tensors = {name: part.tensor(name) for name in part.slots if not part.packing(name)}
+        stored = {id(each) for name, each in tensors.items() if each.requires_grad or name in self._checkpointed}
+        stored &= set(map(id, self.model.parameters())) & unset.keys()
+        return {name for name, each in tensors.items() if id(each) in stored}
+
+    def _leave_out(self, tensor: Tensor, filler: float) -> None:
+        to_local(tensor).detach().fill_(filler)
+        self.missing.add(id(tensor))
+
+    def _initialise(self, part: Part, names: list[str]) -> None:
+        for name, value in fresh_weights(part.meta_model, names, self.seed):
+            value = part.as_held(name, value)
+            assign(tensor := part.tensor(name), value)
+            if self.trained and isinstance(tensor, nn.Parameter) and tensor.dtype != value.dtype:
+                self._unrounded.keep(tensor, value)
+
+    def _load_pretrained(self, part: Part, unset: dict[int, str], skipped: set[str]) -> None:
         loaded: dict[int, str] = {}
         exact: set[str] = set()
         own: list[str] = []
-        for name, value in part.read():
+        needs_fingerprint = part.adapter is not None or (self.trained and not self.origin.restoring)
+        for name, value in part.read(needs_fingerprint, skipped):
             tensor = part.tensor(name)
             if id(tensor) in loaded:
-                _check_tied(part.name, name, loaded[id(tensor)], tensor, value)
+                if name not in skipped:
+                    _check_tied(part.name, name, loaded[id(tensor)], tensor, value)
             elif not unset.pop(id(tensor), None):
                 own.append(name)
             else:
-                assign(tensor, part.as_held(name, value))
+                if name in skipped:
+                    self._leave_out(tensor, math.nan)
+                else:
+                    assign(tensor, part.as_held(name, value))
                 loaded[id(tensor)] = name
                 if not isinstance(tensor, nn.Parameter) or tensor.requires_grad:
                     continue
@@ -213,7 +265,7 @@ class InitialWeights:
                     continue
                 self.referenced[id(tensor)] = _quick_sum(tensor)
                 self._origins[id(tensor)] = part, name
-                self.digest.update(value.contiguous().flatten().view(torch.uint8).numpy().data)
+                self.digests.add_frozen(part, name, value)
                 if is_rounded:
                     self.rounded[id(tensor)] = part, name
         if not loaded:
@@ -235,7 +287,7 @@ class InitialWeights:
             is_same = (
                 not self.trained
                 or trained != adapter.replaced.keys()
-                or about.get("base_sha256") in (None, self.digest.hexdigest())
+                or about.get("base_sha256") in (None, self.digests.frozen)
             )
         if not is_same:
             advice = f"{OTHER_BASE} To use it on these weights all the same, delete its surefoot.json."

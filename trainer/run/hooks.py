@@ -26,8 +26,8 @@ from trainer.state import TrainerState
 logger = logging.getLogger("surefoot")
 
 CallbackSpec = Callback | type[Callback]
-Maker = Callable[[object], Callback]
-"""Makes a callback, given the trainer that its constructor may ask for."""
+Maker = Callable[[Callable[[], object]], Callback]
+"""Makes a callback, given a way to get the trainer, which its constructor may ask for."""
 
 
 def plan_callbacks(args: Recipe, given: Iterable[CallbackSpec]) -> list[tuple[str, Maker]]:
@@ -172,7 +172,7 @@ def _maker(callback: CallbackSpec, arguments: Json) -> Maker:
             nearest = difflib.get_close_matches(method, HOOKS, n=1, cutoff=0)[0]
             raise UserError(f"{kind.__name__}.{method} is not a hook, so it would never run. Did you mean {nearest}?")
     if isinstance(callback, Callback):
-        return lambda trainer: callback
+        return lambda get_trainer: callback
     signature = inspect.signature(kind)
     takes_trainer = "trainer" in signature.parameters
     try:
@@ -180,4 +180,4 @@ def _maker(callback: CallbackSpec, arguments: Json) -> Maker:
     except TypeError as error:
         raise UserError(f"{kind.__name__}: {error}. It takes {signature}.") from None
     make: Callable[..., Callback] = functools.partial(kind, **arguments)
-    return lambda trainer: make(trainer=trainer) if takes_trainer else make()
+    return lambda get_trainer: make(trainer=get_trainer()) if takes_trainer else make()

@@ -48,8 +48,7 @@ def describe_own_files(folder: Path, rank: int) -> dict[str, Entry]:
     described = {}
     for path in folder.rglob("*"):
         name = path.relative_to(folder).as_posix()
-        writer = re.fullmatch(r"__(\d+)_\d+\.distcp|rank_(\d+)\.pt", name)
-        if (int(writer[1] or writer[2]) if writer else 0) == rank and path.is_file():
+        if (_owner(name) or 0) == rank and path.is_file():
             described[name] = describe(path)
     return described
 
@@ -93,7 +92,11 @@ def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> list[str]:
         raise UserError(f"{folder} {versions}. Upgrade Surefoot to open it.")
     files = manifest["files"]
     largest_first = sorted(files, key=lambda name: -files[name]["bytes"])
-    entries = {folder / name: files[name] for name in largest_first[rank::ranks]}
+    own: list[str] = []
+    if {_owner(name) for name in files} - {None} == set(range(ranks)):  # Loading will then find them in the page cache.
+        own = [name for name in files if _owner(name) == rank]
+        largest_first = [name for name in largest_first if _owner(name) is None]
+    entries = {folder / name: files[name] for name in (*own, *largest_first[rank::ranks])}
     problems = (_examine(path, lambda path: _compare(path, entries[path]), folder) for path in entries)
     return [problem for problem in problems if problem]
 
@@ -102,6 +105,12 @@ def list_inner(folder: Path) -> list[Path]:
     """The checkpoints in a run folder, or in its `checkpoints/`, that was named in place of one of them."""
     found = [*folder.glob("step_*[0-9]"), *folder.glob("checkpoints/step_*[0-9]")]
     return sorted((path for path in found if not path.suffix), key=lambda path: (len(path.name), path.name))
+
+
+def _owner(name: str) -> int | None:
+    """The rank that has written this file of a checkpoint, and reads it in the same layout."""
+    match = re.fullmatch(r"__(\d+)_\d+\.distcp|rank_(\d+)\.pt", name)
+    return int(match[1] or match[2]) if match else None
 
 
 def _retrying(read: Callable[[], T]) -> T:

@@ -30,7 +30,7 @@ def build_trainer(args: Recipe, callbacks: Iterable[CallbackSpec] | None = None)
 
 
 def build_partly(args: Recipe, options: BuildOptions) -> BaseTrainer:
-    """For a command that needs less than a run."""
+    """For a command, which may need less than a run."""
     kind = find_trainer(args)
     trainer = new_trainer(kind, options)
     kind.__init__(trainer, args)
