@@ -18,7 +18,7 @@ from trainer.parallel.distributed import DistContext
 from trainer.run.folder import EVENTS, RESERVED, RunFolder, is_event, parse_line
 from trainer.storage import atomic
 from trainer.storage.bucket.client import Bucket
-from trainer.storage.bucket.fetch import LEASE
+from trainer.storage.bucket.fetch import LEASE, list_run
 from trainer.storage.bucket.lease import Lease, LeaseHeld
 from trainer.storage.bucket.mirror import Mirror
 from trainer.storage.bucket.storage import BucketStorage
@@ -113,7 +113,7 @@ class BucketFolder(RunFolder):
         self.lease = Lease(self.bucket, job)
 
     def _check_ours(self) -> None:
-        objects, url = self.bucket.list(), self.bucket.url
+        objects, url = list_run(self.bucket), self.bucket.url
         if LEASE in objects:
             return
         if EVENTS in objects and objects[EVENTS].bytes:  # a run that was copied here

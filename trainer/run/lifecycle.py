@@ -16,6 +16,7 @@ from trainer.checkpoint.manager import CheckpointManager
 from trainer.checkpoint.provenance import read_about
 from trainer.checkpoint.sources import source_folders
 from trainer.data import StepLoader
+from trainer.errors import UserError
 from trainer.rng import preserved_rng
 from trainer.run.bad_steps import BadSteps
 from trainer.run.conditions import Arithmetic, digest_callbacks, step_settings, warn_if_bits_change
@@ -260,7 +261,7 @@ class Run:
 
     def _fail(self, error: BaseException) -> None:
         first = self.watchdog.failed(error)
-        with suppress(OSError):  # the disk may be the cause
+        with suppress(OSError, UserError):  # the disk or the store may be the cause
             self.folder.event("error", self.state.global_step, reason=first)
         self.hooks.call_to_the_end("on_exception", exception=error)
         self.checkpoints.let_finish(seconds=15)

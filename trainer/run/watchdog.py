@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from trainer import progress
 from trainer.console import for_terminal
+from trainer.errors import UserError
 from trainer.parallel.distributed import DistContext, init_distributed
 from trainer.run.activity import Activity
 from trainer.run.failure import FAILED, RunEnded, tell_once
@@ -24,7 +25,7 @@ from trainer.state import TrainerState
 TICK = 0.25
 PATIENCE = 5.0
 """Seconds that a rank gets to answer, or to end by itself, before the next and harder measure."""
-HUNG, PROGRESS = "hung", "progress"
+HUNG, PROGRESS, REPORT = "hung", "progress", "report"
 _launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 _watches = itertools.count()
 
@@ -133,11 +134,15 @@ class Watchdog:
             if run is not None:
                 with suppress(OSError):
                     run.write_text("hang_report.txt", report, starts="The run hangs")
+            store.set(REPORT, report)
             store.set(FAILED, headline)
         if run is not None:
-            with suppress(OSError):
+            with suppress(OSError, UserError):
                 reason = f"no progress for {seconds:g} s; see hang_report.txt"
                 run.event("hang", self.state.global_step, reason=reason)
+                if rank == 0 and store.check([REPORT]):  # In a bucket, no other rank's folder is uploaded.
+                    run.write_text("hang_report.txt", store.get(REPORT).decode(), starts="The run hangs")
+                run.publish()
 
     def _await(self, keys: list[str], seconds: float) -> None:
         deadline = time.monotonic() + seconds

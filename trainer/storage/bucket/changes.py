@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainer.storage.bucket.client import Bucket
@@ -29,6 +29,8 @@ class Changes:
     guard: Callable[[], None]
     """Raises if this job may no longer write."""
     before_commit: Callable[[], None]
+    copied: set[str] = field(default_factory=set)
+    """The objects that have been copied as they are."""
 
     def apply(self) -> None:
         """What is new comes first, since it may be the copy that is kept of what goes.
@@ -36,7 +38,7 @@ class Changes:
         A checkpoint that the run has gone back behind is removed before the records of its steps are.
         """
         old, new = self.old, self.new
-        differing = {name for name in old.files.keys() | new.files if old.files.get(name) != new.files.get(name)}
+        differing = new.changed_since(old)
         folders = [
             each for each in {**old.manifests, **new.manifests} if old.manifest_of(each) != new.manifest_of(each)
         ]
@@ -65,10 +67,10 @@ class Changes:
         """The old files go before the new ones come, so that no reader gets a mixture."""
         folder, names = Folder(self.bucket.within(path) if path else self.bucket), inside(path, differing)
         arriving = {name for name in names.values() if name in self.new.files}
-        has_moved = self.old.manifest_of(path) in map(self.new.manifest_of, self.new.manifests)
         for inner in (names.keys() & folder.objects) - {folder.manifest}:
             was, entry = self.old.files.get(names[inner]), folder.entries.get(inner)
             is_listed = was and entry and was.identity == entry["sha256"]
+            has_moved = path not in self.new.manifests and names[inner] in self.copied
             if was is None or (is_listed and not has_moved and not folder.is_as_written(inner)):
                 folder.keep(inner, self.guard)
         own = {self.old.files[name] for name in names.values() if name in self.old.files}
@@ -85,12 +87,13 @@ class Changes:
         folder.close(self.guard)
 
     def _store(self, name: str) -> None:
-        """By a copy within the bucket, where it has the same content. Only a checksum or a pointer can tell that."""
+        """Weights and pointers are copied within the bucket. Others are not: their like there may have been edited."""
         content, source = self.new.files[name], self.sources.get(name)
-        may_copy = source is None or " " not in content.identity
-        for other in [other for other, theirs in list(self.stored.items()) if may_copy and theirs == content]:
+        may_copy = source is None or (content.is_checksum and name.endswith(".safetensors"))
+        for other in self._find_originals(name) if may_copy else ():
             try:
                 self.bucket.copy(other, name, content.bytes, self.guard)
+                self.copied.add(other)
                 break
             except FileNotFoundError:
                 continue
@@ -100,6 +103,16 @@ class Changes:
                 return
             self.bucket.upload(name, source, content.bytes, self.guard)
         self.stored[name] = content
+
+    def _find_originals(self, name: str) -> list[str]:
+        """The objects that should have this file's content. The one that it has been moved or copied from is first."""
+        old, new = self.old, self.new
+
+        def distance(other: str) -> tuple[bool, ...]:
+            is_alike = new.manifest_over(name) in (old.manifest_over(other), new.manifest_over(other))
+            return not is_alike, Path(other).name != Path(name).name, other in new.files
+
+        return sorted([other for other, theirs in list(self.stored.items()) if theirs == new.files[name]], key=distance)
 
     def _delete(self, name: str) -> None:
         self.stored.pop(name, None)

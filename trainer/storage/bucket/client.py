@@ -38,6 +38,8 @@ LARGEST_COPY = 5 << 30
 PATIENCE_SECONDS = 60.0
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0
 WARN_AFTER_SECONDS = 3.0
+UNGUARDED_SECONDS = 10
+"""For how long obstore itself tries a request again. It asks no guard, so this must be less than half a lease."""
 
 opened: dict[str, Bucket] = {}
 """The buckets that the user has named to this process, by their roots. A pointer leads to no other."""
@@ -87,7 +89,9 @@ class Bucket:
             return self._store.list(key).collect() if deep else self._store.list_with_delimiter(key)["objects"]
 
         found = {each["path"].removeprefix(key).lstrip("/"): _as_object(each) for each in self._call("", list_all)}
-        return {name: each for name, each in found.items() if name}
+        # Some tools make an empty object for each folder.
+        folders = {name[:at] for name in found for at, letter in enumerate(name) if letter == "/"}
+        return {name: each for name, each in found.items() if name and (each.bytes or name not in folders)}
 
     def get(self, name: str) -> tuple[bytes, Object]:
         def get() -> tuple[bytes, Object]:
@@ -272,7 +276,7 @@ def _connect(root: str, timeout: float) -> ObjectStore:
         raise no_credentials(root)
     options: ClientConfig = {"allow_http": True, "timeout": timedelta(seconds=timeout)}  # for an http:// endpoint
     # These few save a long upload from starting again for one part. `retrying` does the rest.
-    retries: RetryConfig = {"max_retries": 3, "retry_timeout": timedelta(seconds=timeout), "backoff": {}}
+    retries: RetryConfig = {"max_retries": 3, "retry_timeout": timedelta(seconds=UNGUARDED_SECONDS), "backoff": {}}
     try:
         return from_url(root, client_options=options, retry_config=retries)
     except BaseError:

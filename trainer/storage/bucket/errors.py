@@ -11,7 +11,9 @@ CREDENTIALS = {
     "gs": "GOOGLE_APPLICATION_CREDENTIALS",
     "az": "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY",
 }
-ASKS_FOR_CREDENTIALS = re.compile(r"/latest/(api/token|meta-data)|computeMetadata|oauth2|token request")
+ASKS_FOR_CREDENTIALS = re.compile(
+    r"/latest/(api/token|meta-data)|/computeMetadata/|//oauth2\.|/oauth2/(v[\d.]+/)?token\b|token request"
+)
 
 
 class Outage(DiskError):
@@ -48,6 +50,8 @@ def explain(error: Exception, url: str, has_worked: bool) -> Exception:
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
     if status in (401, 403) or "Token" in code:
         return UserError(f"{url}: the store refuses access ({answer}). Check the rights of {CREDENTIALS[url[:2]]}.")
+    if "illegal character sequence" in text or "empty path segment" in text:
+        return UserError(f"{url} holds an object whose name has //, a part . or .., or a control character. Rename it.")
     if "incorrectly configured region" in text:
         return UserError(f"{url} is in another region. Set AWS_REGION to the bucket's.")
     if status in (400, 405, 411, 413, 501) and code != "RequestTimeout":

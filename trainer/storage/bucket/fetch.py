@@ -47,8 +47,15 @@ def run_copy(given: str | Path, what: str, records_only: bool = False) -> Path:
         return local_path(given, what, takes_buckets=True)
     bucket = Bucket(clean_url(str(given), what))
     records = {name: each for name, each in bucket.list(deep=False).items() if name.endswith(".jsonl")}
-    fetch(bucket, place_for(bucket.url), records if records_only or "events.jsonl" not in records else bucket.list())
+    fetch(bucket, place_for(bucket.url), records if records_only or "events.jsonl" not in records else list_run(bucket))
     return place_for(bucket.url)
+
+
+def list_run(bucket: Bucket) -> dict[str, Object]:
+    """Without the objects of other runs that lie inside it, which have leases of their own."""
+    objects = bucket.list()
+    inner_runs = tuple(f"{folder}/" for folder in folders_with([LEASE], objects) if folder)
+    return {name: each for name, each in objects.items() if not name.startswith(inner_runs)}
 
 
 def place_for(url: str) -> Path:
@@ -87,7 +94,7 @@ def fetch(bucket: Bucket, target: Path, objects: dict[str, Object], for_loading:
 def _downloader(bucket: Bucket, objects: dict[str, Object], folder: Path) -> Callable[[str], None]:
     def download(name: str) -> None:
         found, path = objects[name], folder / name
-        # Some tools make an empty object for a folder, and a live run deletes and replaces others.
+        # A live run deletes objects, and some tools make an empty one for an empty folder.
         with suppress(FileNotFoundError):
             data = bucket.get(name)[0] if found.bytes < 256 << 20 else None
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,7 @@
 """Checkpoints and exports in a bucket, which has no rename: such a folder exists once its manifest does.
 
-While one is written or removed it has no manifest, and a marker says which of its objects are anyone else's. After a
-kill, the rest are thus known to be ours.
+While one is written or removed it has no manifest, and a marker says which of its objects are ours. After a kill,
+those alone are cleared away.
 """
 
 import hashlib
@@ -70,9 +70,11 @@ class Folder:
         """What a killed job has left, in the order in which to delete it."""
         if MARKER not in self.objects:
             return []
-        with suppress(FileNotFoundError, ValueError):
-            others = json.loads(self.bucket.get(MARKER)[0])["others"]
-            return [*(name for name in self.objects if not self.manifest and name not in (*others, MARKER)), MARKER]
+        with suppress(FileNotFoundError, ValueError, KeyError):
+            marker = json.loads(self.bucket.get(MARKER)[0])
+            names = self.objects.keys()
+            ours = names & marker["ours"] if "ours" in marker else names - {*marker["others"], MARKER}
+            return [MARKER] if self.manifest else [*ours, MARKER]
         return []
 
     def keep(self, name: str, guard: Callable[[], None]) -> None:
@@ -84,13 +86,15 @@ class Folder:
         self.objects[kept] = self.objects[name]
         logger.warning(f"{self.bucket.url}/{name} is not as Surefoot wrote it, so it is kept as {kept}.")
 
-    def open_for_change(self, leaving: Collection[str], guard: Callable[[], None]) -> None:
-        """Mark it, and delete its manifest and then the objects that are `leaving`."""
-        others = sorted(self.objects.keys() - {*self.entries, *leaving, *MANIFESTS, MARKER})
-        self.bucket.put(MARKER, json.dumps({"others": others}).encode(), guard)
+    def open_for_change(self, names: Collection[str], guard: Callable[[], None], more_will_come: bool = False) -> None:
+        """Mark it, and delete its manifest and then the objects of these `names`, which are to go or to come."""
+        others = sorted(self.objects.keys() - {*names, *MANIFESTS, MARKER})
+        self.bucket.put(
+            MARKER, json.dumps({"others": others} if more_will_come else {"ours": [*names]}).encode(), guard
+        )
         if self.manifest:
             self.bucket.delete(self.manifest, guard)
-        for_each(lambda name: self.bucket.delete(name, guard), (self.objects.keys() & leaving) - {self.manifest})
+        for_each(lambda name: self.bucket.delete(name, guard), (self.objects.keys() & names) - {self.manifest})
 
     def close(self, guard: Callable[[], None]) -> None:
         self.bucket.delete(MARKER, guard)

@@ -65,7 +65,8 @@ class Lease:
             except BaseException:
                 self._stop = None
                 raise
-            threading.Thread(target=self._keep_renewing, args=(self._stop,), name="lease", daemon=True).start()
+            self._thread = threading.Thread(target=self._keep_renewing, args=(self._stop,), name="lease", daemon=True)
+            self._thread.start()
 
     @property
     def is_held(self) -> bool:
@@ -73,12 +74,10 @@ class Lease:
 
     def release(self) -> None:
         """If the store cannot be reached, it expires instead."""
-        if self._stop is not None:
-            self._stop.set()
+        if (stop := self._stop) is not None:
             self._stop = None
-            writer = threading.Thread(target=self._try_to_renew, daemon=True)
-            writer.start()
-            writer.join(REQUEST_SECONDS)
+            stop.set()
+            self._thread.join(REQUEST_SECONDS)
 
     def renew(self) -> None:
         """No other job has had the run until now, or this raises."""
@@ -139,6 +138,7 @@ class Lease:
     def _keep_renewing(self, stop: threading.Event) -> None:
         while not stop.wait(LEASE_SECONDS / RENEWALS) and not self.is_lost:
             self._try_to_renew()
+        self._try_to_renew()  # The release. Python 3.12 could start no thread for it at the process's exit.
 
     def _try_to_renew(self) -> None:
         with suppress(OSError, UserError):  # The next change to the bucket meets the same error, and tells it.

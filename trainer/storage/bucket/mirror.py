@@ -2,9 +2,11 @@
 
 import errno
 import logging
+import os
 import queue
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -14,7 +16,7 @@ from trainer.errors import DiskError, writing
 from trainer.storage import atomic
 from trainer.storage.bucket.changes import LAST, Changes
 from trainer.storage.bucket.client import Bucket
-from trainer.storage.bucket.fetch import ALWAYS_COPIED, fetch
+from trainer.storage.bucket.fetch import ALWAYS_COPIED, fetch, list_run
 from trainer.storage.bucket.folders import MARKER, Folder, folders_with, for_each, inside
 from trainer.storage.bucket.lease import Lease
 from trainer.storage.bucket.pointer import Pointer, read_pointer
@@ -23,6 +25,7 @@ from trainer.storage.bucket.tree import Scanner, Tree
 logger = logging.getLogger("surefoot")
 
 EVICT_ABOVE_BYTES = 1 << 20
+TOUCH_SECONDS = 3600
 
 
 class Mirror:
@@ -31,13 +34,14 @@ class Mirror:
     def __init__(self, bucket: Bucket, root: Path, lease: Lease, outbox: Path) -> None:
         """Clears away what a killed job has left, and fills `root`. The lease must be held."""
         self.bucket, self.root, self.lease, self.outbox = bucket, root, lease, outbox
-        for path in folders_with([MARKER], bucket.list()):
+        for path in folders_with([MARKER], list_run(bucket)):
             self._clear_leftovers(Folder(bucket.within(path)))
-        fetch(bucket, root, bucket.list())
+        fetch(bucket, root, list_run(bucket))
         root.mkdir(exist_ok=True)
         self._scanner = Scanner(root)
         self._seen = self._scanner.scan()
         self._stored = dict(self._seen.files)
+        self._touched_at = time.monotonic()
         self._removed: set[Path] = set()
         atomic.removal_logs[root] = self._removed
         self._lock = threading.RLock()
@@ -55,6 +59,8 @@ class Mirror:
             self.raise_if_failed()
             if self.latest.done():
                 self._evict()
+            if time.monotonic() - self._touched_at > TOUCH_SECONDS:
+                self._touch()
             new = self._scanner.scan()
             old = self._without_accidents(self._seen, new)
             if old.files != new.files:
@@ -98,7 +104,7 @@ class Mirror:
     def _pin(self, old: Tree, new: Tree, folder: Path) -> dict[str, Path]:
         """Hard links. The run only appends to a file or replaces it, so a link and a size keep it as it is now."""
         sources = {}
-        for number, name in enumerate([name for name in new.files if old.files.get(name) != new.files[name]]):
+        for number, name in enumerate(new.changed_since(old) & new.files.keys()):
             try:
                 if read_pointer(self.root / name) is None:
                     atomic.link_or_copy(self.root / name, folder / str(number))
@@ -121,7 +127,7 @@ class Mirror:
             if folder not in new.manifests and (is_meant or old.files[manifest] in surviving):
                 continue
             for name in inside(folder, old.files.keys() - new.files.keys()).values():
-                if " " not in old.files[name].identity:  # Others are a callback's own, to delete as it likes.
+                if old.files[name].is_checksum:  # Others are a callback's own, to delete as it likes.
                     del files[name]
             if folder not in new.manifests:
                 del manifests[folder]
@@ -136,10 +142,17 @@ class Mirror:
                 continue
             for inner, name in inside(folder, self._seen.files).items():
                 content, path = self._seen.files[name], self.root / name
-                if content.bytes > EVICT_ABOVE_BYTES and " " not in content.identity and inner not in ALWAYS_COPIED:
+                if content.bytes > EVICT_ABOVE_BYTES and content.is_checksum and inner not in ALWAYS_COPIED:
                     with suppress(FileNotFoundError):
                         if self._stored.get(name) == content and self._scanner.is_unchanged(name, content):
                             Pointer(f"{self.bucket.url}/{name}", content.bytes, None, content.identity).replace(path)
+
+    def _touch(self) -> None:
+        """Systems delete temporary files that nobody has read for some days, which would pass for the run's doing."""
+        self._touched_at = time.monotonic()
+        for name in self._seen.files:
+            with suppress(OSError):
+                os.utime(self.root / name, ns=(time.time_ns(), (self.root / name).stat().st_mtime_ns))
 
     def _clear_leftovers(self, folder: Folder) -> None:
         if names := folder.leftovers():

@@ -81,7 +81,7 @@ class BucketStorage(Storage):
         for inner in list(folder.objects):
             if inner in folder.entries or inner == folder.manifest:  # Someone has put it there since the start.
                 folder.keep(inner, self.lease.ensure)
-        folder.open_for_change(folder.entries, self.lease.ensure)
+        folder.open_for_change(folder.entries, self.lease.ensure, more_will_come=True)
 
     def _upload_files(self, folder: Path) -> dict[str, Entry]:
         def upload(path: Path) -> None:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from trainer.storage.atomic import PARTIAL
@@ -21,6 +21,11 @@ class Content(NamedTuple):
     """A checksum where there is one. Else a pointer's ETag, or what the file system says of the last write."""
     bytes: int
 
+    @property
+    def is_checksum(self) -> bool:
+        """True of a manifest and of the files that are as it lists them."""
+        return " " not in self.identity
+
 
 @dataclass
 class Tree:
@@ -30,6 +35,18 @@ class Tree:
 
     def manifest_of(self, folder: str) -> Content | None:
         return self.files[self.manifests[folder]] if folder in self.manifests else None
+
+    def manifest_over(self, name: str) -> Content | None:
+        """That of the checkpoint or export which holds this file."""
+        return next(filter(None, (self.manifest_of(each.as_posix()) for each in PurePosixPath(name).parents)), None)
+
+    def changed_since(self, old: "Tree") -> set[str]:
+        """An export that is replaced changes whole, since someone may have edited or deleted its objects meanwhile."""
+        names = {name for name in old.files.keys() | self.files if old.files.get(name) != self.files.get(name)}
+        for folder in self.manifests:
+            if self.manifest_of(folder) != old.manifest_of(folder):
+                names |= {name for name in inside(folder, self.files).values() if self.files[name].is_checksum}
+        return names
 
 
 class Scanner:
