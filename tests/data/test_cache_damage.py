@@ -12,7 +12,7 @@ import pytest
 from tests import runs
 from tests.data.samples import EOS, dataset_of, loaders_of, recipe, write_rows
 from tests.ranks import run_on_ranks
-from trainer.data import Encoding, Example, cache_entry, open_dataset
+from trainer.data import Encoding, Example, cache_entry, open_dataset, stored_arrays
 from trainer.errors import UserError
 
 TEXTS = [f"row {number} " * (1 + number % 3) for number in range(12)]
@@ -104,6 +104,7 @@ def resume_with_damage(home):
     os.dup2(os.open(home / "stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     common = dict(data=home / "rows.jsonl", train__max_steps=5, data__cache_dir=home / "cache", data__num_workers=1)
     unbroken = runs.train(runs.recipe(home / "unbroken", **common))
+    stored_arrays.STORED_ABOVE = 0  # The other run reads its order from the cache.
     runs.train(runs.recipe(home / "run", train__stop_after_steps=2, **common))
     if rank == "1":
         (path,) = home.glob("cache/*/examples")
@@ -119,7 +120,7 @@ def resume_with_damage(home):
 def test_two_ranks_resume_over_a_damaged_cache_to_the_same_weights_and_refuse_different_files(tmp_path):
     runs.write_rows(tmp_path / "rows.jsonl")
     run_on_ranks(2, resume_with_damage, tmp_path)
-    assert (tmp_path / "stderr").read_text().count("is damaged") == 1
+    assert (tmp_path / "stderr").read_text().count("is damaged") == 1 and list(tmp_path.glob("cache/plans/*/bounds"))
 
 
 @pytest.mark.parametrize("change", ["append", "half a row", "undone"])
