@@ -11,7 +11,7 @@ from tests import simulated_device
 from tests.ranks import run_on_ranks
 from tests.runs import assert_identical, recipe, weights_of, write_rows
 from trainer import BaseTrainer
-from trainer.checkpoint import manager, shards, staging
+from trainer.checkpoint import manager, shard_writer, staging
 from trainer.checkpoint.shards import ShardReader
 from trainer.parallel.dtensor import to_local
 
@@ -34,7 +34,7 @@ def save_twice(home, name):
         parts = [to_local(tensor) for tensor in tensors.values()]
         seen[-1].update(device=str(simulated_device.current_device()), addresses=[part.data_ptr() for part in parts])
         seen[-1].update(pinned={simulated_device.is_pinned(part) for part in parts})
-        shards.write_shards(tensors, folder, ranks, remote)
+        shard_writer.write_shards(tensors, folder, ranks, remote)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(manager, "write_shards", write_shards)

@@ -19,7 +19,7 @@ from trainer.checkpoint.changes import Changes
 from trainer.checkpoint.contents import Checkpoint, LayoutAware, SplitState, Stateful
 from trainer.checkpoint.model_state import borrowed_weights
 from trainer.checkpoint.plain import to_bytes
-from trainer.checkpoint.shards import write_shards
+from trainer.checkpoint.shard_writer import write_shards
 from trainer.checkpoint.sources import Sources
 from trainer.checkpoint.staging import Staging
 from trainer.device import set_current_device

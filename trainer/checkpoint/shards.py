@@ -1,27 +1,29 @@
-"""Tensors in and out of torch's distributed checkpoint format, which any number of ranks can read."""
+"""Tensors out of torch's distributed checkpoint format, which any number of ranks can read."""
 
 import dataclasses
 import io
+import math
 import os
 import pickle
 import warnings
 from collections.abc import Generator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, BinaryIO, cast
+from typing import IO, BinaryIO, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystem, _StorageInfo
-from torch.distributed.checkpoint.metadata import Metadata, StorageMeta, TensorStorageMetadata
-from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan, SavePlanner
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
+from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
+from trainer.checkpoint.shard_index import ShardIndex
 from trainer.errors import UserError
-from trainer.parallel.distributed import CpuGroup
+from trainer.parallel.dtensor import Region, own_region
 from trainer.storage.bucket.pointer import open_content
 from trainer.storage.storage import Remote
 
@@ -38,22 +40,20 @@ METADATA_GLOBALS = {
 }
 
 
-def write_shards(tensors: dict[str, Tensor], folder: Path, ranks: CpuGroup, remote: Remote | None = None) -> None:
-    try:
-        dcp.save(tensors, storage_writer=_Writer(folder, remote), process_group=ranks.group, no_dist=ranks.size == 1)
-    except CheckpointException as error:  # not an `Exception`, so handlers would miss it
-        raise OSError(_first_cause(error)) from None
-
-
 class ShardReader(dcp.FileSystemReader):
     """Reads without running code: DCP's own reader unpickles whatever `.metadata` names."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.fs = _Files(None)
-        with open_content(folder / ".metadata") as file:
-            self.metadata: Metadata = _MetadataUnpickler(file, folder).load()
-        self.stored: dict[str, Any] = self.metadata.state_dict_metadata
+        self.fs = ShardFiles(None)
+        self.index = ShardIndex.read(folder)
+        if self.index:
+            self.metadata = Metadata(dict(self.index.tensors(with_chunks=False)))
+        else:
+            with open_content(folder / ".metadata") as file:
+                self.metadata = _MetadataUnpickler(file, folder).load()
+        self.stored = cast(dict[str, TensorStorageMetadata], self.metadata.state_dict_metadata)
+        self._wanted_elements = 0
         if not all(isinstance(entry, TensorStorageMetadata) for entry in self.stored.values()):
             raise UserError(f"{folder} holds pickled objects among its tensors. Surefoot does not load those.")
 
@@ -62,11 +62,15 @@ class ShardReader(dcp.FileSystemReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         """From a file's start to its end, so that what is read ahead is not wasted."""
+        if sum(math.prod(item.lengths) for item in plan.items) != self._wanted_elements:
+            raise ValueError("Its chunks do not cover the tensors.")  # DCP would leave the rest as it is.
         items = sorted(plan.items, key=lambda item: self.storage_data[item.storage_index].offset)
         return super().read_data(dataclasses.replace(plan, items=items), planner)
 
     def _slice_file(self, file: BinaryIO, sinfo: _StorageInfo) -> IO[bytes]:
-        """In one read. `torch.load` jumps about, and in a bucket each jump is a request."""
+        """From a bucket in one read, since `torch.load` jumps about and each jump would be a request."""
+        if isinstance(getattr(file, "raw", None), io.FileIO):
+            return super()._slice_file(file, sinfo)
         file.seek(sinfo.offset)
         return io.BytesIO(file.read(sinfo.length))
 
@@ -74,18 +78,32 @@ class ShardReader(dcp.FileSystemReader):
         """Room for a stored tensor: divided among the ranks as `like` is, if that has its shape."""
         size, dtype = self.stored[key].size, self.stored[key].properties.dtype
         if like is not None and like.shape == size:
-            return torch.zeros_like(like.detach(), dtype=dtype)
-        return torch.zeros(size, dtype=dtype)
+            return torch.empty_like(like.detach(), dtype=dtype)
+        return torch.empty(size, dtype=dtype)
 
     def read_into(self, tensors: dict[str, Tensor]) -> None:
         """Each rank reads its own parts, and needs no other rank for it."""
+        regions = {key: chunk_region(tensor) for key, tensor in tensors.items()}
+        self._wanted_elements = sum(math.prod(region.shape) for region in regions.values())
+        if self.index:
+            self.metadata = self.index.metadata_for(regions)
         try:
             dcp.load(tensors, storage_reader=self, no_dist=True)
         except CheckpointException as error:
-            raise OSError(f"{self.path} could not be read: {_first_cause(error)}") from None
+            raise OSError(f"{self.path} could not be read: {first_cause(error)}") from None
 
 
-class _Files(FileSystem):
+def chunk_region(tensor: Tensor) -> Region:
+    """This rank's part, as DCP sees it."""
+    if not isinstance(tensor, DTensor):
+        return own_region(tensor)
+    if tensor.device_mesh.get_coordinate() is None:
+        return Region((0,) * tensor.ndim, (0,) * tensor.ndim)
+    (chunk,) = tensor.__create_chunk_list__()
+    return Region(tuple(chunk.sizes), tuple(chunk.offsets))
+
+
+class ShardFiles(FileSystem):
     def __init__(self, remote: Remote | None) -> None:
         self.remote = remote
 
@@ -95,29 +113,6 @@ class _Files(FileSystem):
         remote = self.remote if path.suffix == ".distcp" else None
         with open_content(path) if mode == "rb" else remote.create(path.name) if remote else path.open(mode) as file:
             yield cast(io.IOBase, file)
-
-
-class _Writer(dcp.FileSystemWriter):
-    def __init__(self, folder: Path, remote: Remote | None) -> None:
-        # Copying ahead uses a CUDA stream of the thread's current device, even for tensors that are on the host.
-        super().__init__(folder, per_thread_copy_ahead=0, sync_files=remote is None)
-        self.fs, self.remote = _Files(remote), remote
-
-    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        write = super().write_data
-        try:
-            return self.remote.retrying(lambda: write(plan, planner)) if self.remote else write(plan, planner)
-        except RuntimeError as error:
-            # On a full disk torch.save goes on to fail with "unexpected pos", and only that would reach other ranks.
-            cause = error.__context__
-            while cause is not None and not isinstance(cause, OSError):
-                cause = cause.__context__
-            if cause is None:
-                raise
-            raise cause from None
-
-    def storage_meta(self) -> StorageMeta:
-        return StorageMeta()  # by default it pickles the folder's path, under a class that differs by platform
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -132,6 +127,6 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def _first_cause(error: CheckpointException) -> str:
+def first_cause(error: CheckpointException) -> str:
     rank, (cause, _) = min(error.failures.items())
     return f"on rank {rank}: {cause!r}"

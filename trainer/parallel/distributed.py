@@ -34,6 +34,14 @@ class CpuGroup:
         dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def gather_object(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and nothing on the others."""
+        if self.group is None:
+            return [] if self.rank else [value] * self.size
+        values = None if self.rank else [value] * self.size
+        dist.gather_object(value, values, dst=0, group=self.group)
+        return values or []
+
     def all_gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
         """For each of `numbers`, every rank's value. One collective, where `all_gather_object` takes two."""
         if self.group is None:

@@ -77,7 +77,7 @@ def fetch(bucket: Bucket, target: Path, objects: dict[str, Object], for_loading:
         for name in folder.leftovers():
             del objects[names[name]]
         for name in (folder.entries.keys() & names) - {*ALWAYS_COPIED}:
-            if path or not for_loading or OF_ONE_RANK.fullmatch(name):
+            if path or not for_loading or OF_ONE_RANK.fullmatch(name) or name == ".metadata":
                 is_trusted = folder.manifest == MANIFEST or folder.is_as_written(name)  # or verified later
                 pointers[names[name]] = folder.entries[name]["sha256"] if is_trusted else None
 
