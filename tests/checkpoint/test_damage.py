@@ -88,6 +88,7 @@ def test_ranks_share_the_checking_and_fall_back_together(home):
     first, second = run_on_ranks(2, damage_each_ranks_file, home)
     files = json.loads((home / "two" / "checkpoints" / "step_1" / "manifest.json").read_text())["files"]
     assert sorted(first + second) == sorted(files) and abs(len(first) - len(second)) <= 1
+    assert {"__0_0.distcp", "rank_0.pt"} < set(first) and {"__1_0.distcp", "rank_1.pt"} < set(second)
     assert [event["reason"].split()[0] for event in events(home / "two", "fallback")] == ["__1_0.distcp", "rank_1.pt"]
 
 

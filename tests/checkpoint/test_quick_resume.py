@@ -1,7 +1,9 @@
 """A resume reads no weights that its checkpoint replaces, and a rank reads only its part of the others."""
 
 import contextlib
+import hashlib
 import shutil
+from concurrent.futures import wait
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,6 +23,7 @@ from trainer.cli.main import main
 from trainer.config import to_yaml
 from trainer.hub.stored_tensors import StoredTensors
 from trainer.model import weights
+from trainer.storage import ahead, manifest
 from trainer.tasks import new_trainer
 
 
@@ -159,6 +162,23 @@ def test_without_its_source_or_its_checkpoint_a_model_is_neither_exported_nor_sa
         with pytest.raises(UserError, match="no checkpoint was loaded"):
             attempt()
     assert not (home / "out").exists()
+
+
+def test_a_checksum_that_was_begun_early_counts_once_and_not_for_a_file_that_has_changed(home, monkeypatch):
+    train(settings(home, "run", stop=1))
+    folder = home / "run" / "checkpoints" / "step_1"
+    shard = folder / "__0_0.distcp"
+    monkeypatch.setattr(manifest, "ALWAYS_HASH_BYTES", 0)
+    monkeypatch.setattr(ahead, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(ahead, "_started", {})
+    manifest.verify_ahead(folder.parent, 0, 1)
+    assert ahead.take_checksum(shard) == hashlib.sha256(shard.read_bytes()).hexdigest()
+    assert ahead.take_checksum(shard) is None
+
+    manifest.verify_ahead(folder.parent, 0, 1)
+    wait(ahead._started.values())
+    shard.write_bytes(shard.read_bytes()[::-1])
+    assert manifest.find_damage(folder) == ["__0_0.distcp does not match its checksum"]
 
 
 def resume_with_frozen_weights(home):

@@ -1,6 +1,7 @@
 """Read the command line, run the command, and turn a user's mistake into a short message and exit code 2."""
 
 import argparse
+import gc
 import importlib
 import importlib.metadata
 import io
@@ -10,11 +11,13 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import NoReturn
 
 from trainer.config import load_config
 from trainer.console import for_terminal, set_up_logging
 from trainer.errors import UserError, one_line
+from trainer.storage.manifest import verify_ahead
 
 WAIT_FOR_FIRST_RANK_SECONDS = 30.0
 
@@ -25,8 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text must not end a run on an ASCII terminal.
     try:
         options = parse(arguments)
-        # Imported only now, so that --help and a mistake in the recipe do not wait for torch.
-        return importlib.import_module(f"trainer.cli.{options.command}").run(options)
+        if options.command == "train":
+            _begin_verifying(options.recipe.output_dir)
+        return _import_command(options.command).run(options)
     except KeyboardInterrupt:
         if os.environ.get("LOCAL_RANK", "0") == "0":
             print("Interrupted.", file=sys.stderr, flush=True)
@@ -38,6 +42,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 raise
             _tell_once(message, code)
         return code
+
+
+def _begin_verifying(output_dir: str) -> None:
+    """While torch is being imported. A bucket's URL names no folder, so nothing is begun for it."""
+    rank, ranks = os.environ.get("RANK", "0"), os.environ.get("WORLD_SIZE", "1")
+    if rank.isdecimal() and ranks.isdecimal():
+        verify_ahead(Path(os.path.expanduser(output_dir), "checkpoints"), int(rank), int(ranks))
+
+
+def _import_command(name: str) -> ModuleType:
+    """Only now, so that --help and a mistake in the recipe do not wait for torch."""
+    if "torch" in sys.modules or not gc.isenabled():  # The process is a script's own.
+        return importlib.import_module(f"trainer.cli.{name}")
+    gc.disable()  # Collections would find next to nothing, and take a fifth of the imports' time.
+    try:
+        return importlib.import_module(f"trainer.cli.{name}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:

@@ -6,11 +6,13 @@ import json
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NotRequired, TypedDict, TypeVar
 
 from trainer.aliases import Json
 from trainer.errors import PASSING, UserError
+from trainer.storage.ahead import start_hashing, take_checksum
 from trainer.storage.bucket.pointer import content_size, open_content, read_pointer
 
 T = TypeVar("T")
@@ -101,6 +103,16 @@ def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> list[str]:
     return [problem for problem in problems if problem]
 
 
+def verify_ahead(checkpoints: Path, rank: int, ranks: int) -> None:
+    """Start on the bulk of what `find_damage` will ask of this rank: its shard of the newest checkpoint."""
+    with suppress(OSError):
+        for folder in list_inner(checkpoints)[-1:]:
+            shard = folder / f"__{rank}_0.distcp"
+            has_same_ranks = (folder / f"rank_{ranks - 1}.pt").exists() and not (folder / f"rank_{ranks}.pt").exists()
+            if has_same_ranks and shard.stat().st_size > ALWAYS_HASH_BYTES:
+                start_hashing(shard)
+
+
 def list_inner(folder: Path) -> list[Path]:
     """The checkpoints in a run folder, or in its `checkpoints/`, that was named in place of one of them."""
     found = [*folder.glob("step_*[0-9]"), *folder.glob("checkpoints/step_*[0-9]")]
@@ -143,6 +155,8 @@ def _compare(path: Path, entry: Entry) -> str:
 
 
 def _checksum(path: Path) -> str:
+    if known := take_checksum(path):
+        return known
     with open_content(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 
