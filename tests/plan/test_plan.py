@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,12 +13,14 @@ from tests.architectures import ARCHITECTURES, build
 from tests.ranks import run_on_ranks
 from tests.runs import lines, recipe, write_rows
 from tests.tasks.inputs import write_inputs
-from trainer import UserError, build_trainer
+from trainer import UserError, build_trainer, load_config
 from trainer.cli.main import main
 from trainer.config import to_yaml
+from trainer.config.extras import missing_extra
 from trainer.plan.devices import find_device
 from trainer.plan.estimate import estimate
 
+ROOT = Path(__file__).parents[2]
 CPU, H100 = find_device("cpu"), find_device("H100")
 SMALL = dict(ARCHITECTURES["llama"], hidden_size=128, intermediate_size=384, vocab_size=4096)
 SMALL_PARAMETERS = 2 * 4096 * 128 + 2 * (2 * 128 * 128 + 2 * 128 * 64 + 3 * 128 * 384 + 2 * 128) + 128
@@ -143,6 +146,17 @@ def test_long_sequences_get_checkpointing_and_offloading_with_the_hosts_share(tm
     assert "Each rank pins 128.0 MiB" in text and "new run" not in text  # 8 inputs of 65,536 x 128 in bf16
     followed = command(args, tmp_path, capsys, "--device", "0.33GiB", *advice)
     assert "It fits" in followed and "on the host    128.0 MiB" in followed
+
+
+@pytest.mark.slow
+def test_qlora_of_llama_8b_fits_80000_tokens_in_24_gib():
+    if problem := missing_extra("bitsandbytes", "bitsandbytes"):
+        pytest.skip(problem)
+    changes = ["model.name_or_path=null", "model.tokenizer=bytes", "train.global_batch_size=1"]
+    found = estimate(load_config(ROOT / "configs/long_context.yaml", changes), 1, find_device("24GiB"))
+    assert found.parameters - found.trained_parameters == 8_030_261_248
+    assert found.peak_bytes_per_rank < 16 * 2**30
+    assert found.host_bytes_per_rank == pytest.approx(2 * 80_000 * 4096 * 32, rel=0.03)
 
 
 @pytest.mark.slow
