@@ -18,7 +18,7 @@ class Store:
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self.moto, self.one_at_a_time = create_backend_app("s3"), threading.Lock()
         self.fault = None
-        """Given a request's method, key and query. It returns a status to answer with, or None to let it through."""
+        """Given a request's method, key and query. It returns a status, such as 503 or "404 NoSuchKey", or None."""
         self.requests = []
         self.server = make_server("127.0.0.1", 0, self.answer, threaded=True)
         threading.Thread(target=self.server.serve_forever, daemon=True).start()
@@ -35,8 +35,9 @@ class Store:
             self.requests.append(request)
             if self.fault and (status := self.fault(*request)):
                 environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+                status, code, *_ = f"{status} Refused".split()
                 start_response(f"{status} Refused", [])
-                return [f"<Error><Code>Refused</Code><AWSAccessKeyId>{KEY_ID}</AWSAccessKeyId></Error>".encode()]
+                return [f"<Error><Code>{code}</Code><AWSAccessKeyId>{KEY_ID}</AWSAccessKeyId></Error>".encode()]
         with self.one_at_a_time:  # moto's conditional writes are not atomic.
             return list(self.moto(environ, start_response))
 

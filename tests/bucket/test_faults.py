@@ -100,7 +100,7 @@ def test_errors_that_pass_are_retried_also_in_an_upload_of_several_parts(store, 
     assert len(refused) > 20
     assert_same_run(store, unbroken)
 
-    failures = iter([503] * 6)  # more than the client's own tries of one part
+    failures = iter([503] * 4 + ["404 NoSuchUpload"])  # more than the client's own tries of one part
     store.fault = lambda method, key, query: next(failures, None) if "partNumber=2" in query else None
     data = draw.randbytes(1 << 20) * 33
     client.Bucket(store.url).upload("large", lambda: io.BytesIO(data), len(data), lambda: None)

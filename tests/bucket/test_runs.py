@@ -161,7 +161,9 @@ def test_what_cannot_work_is_refused_at_the_start(store, monkeypatch):
     refused(f"{store.url}/mine", "would replace its config.yaml")
     store.fault = lambda method, *_: 403 if method == "PUT" else None
     refused(f"{store.url}/run", "refuses access")
+    assert store.names() == ["mine/config.yaml"]
+    store.fault = lambda method, _, query: 403 if method == "DELETE" or "delete" in query else None
+    refused(f"{store.url}/run", "refuses access")
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.delenv(name)
     refused(f"{store.url}/run", "no usable credentials")
-    assert store.names() == ["mine/config.yaml"]

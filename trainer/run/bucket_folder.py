@@ -93,6 +93,7 @@ class BucketFolder(RunFolder):
         path = stand_in(self._temporary, url)
         path.mkdir(parents=True)
         try:
+            self.world.run_on_all_ranks(self.lease.probe)  # A lack of rights should not show at the first save.
             self.world.run_on_rank0(lambda: self._fetch(path))
         except BaseException:
             self.lease.release()
@@ -109,7 +110,6 @@ class BucketFolder(RunFolder):
 
     def _connect(self, url: str, job: str) -> None:
         self.bucket = Bucket(url)
-        self.bucket.within(LEASE).list()  # Each node needs credentials, and should not learn so at the first save.
         self.lease = Lease(self.bucket, job)
 
     def _check_ours(self) -> None:

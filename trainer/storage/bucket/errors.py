@@ -14,6 +14,8 @@ CREDENTIALS = {
 ASKS_FOR_CREDENTIALS = re.compile(
     r"/latest/(api/token|meta-data)|/computeMetadata/|//oauth2\.|/oauth2/(v[\d.]+/)?token\b|token request"
 )
+MAY_PASS = ("RequestTimeout", "IncompleteBody", "BadDigest", "InvalidPart", "NoSuchUpload")
+"""Of an upload that was disturbed, though their status blames the request."""
 
 
 class Outage(DiskError):
@@ -42,11 +44,13 @@ def explain(error: Exception, url: str, has_worked: bool) -> Exception:
     answer = " ".join(filter(None, [str(status or ""), code]))
     if ASKS_FOR_CREDENTIALS.search(text):
         return Outage(f"{url}: the credentials could not be renewed.") if has_worked else no_credentials(url)
+    if code in MAY_PASS:
+        return Outage(f"{url}: the store answers {answer}.")
     if code in ("NoSuchBucket", "ContainerNotFound") or (status == 404 and not _is_about_one_object(error)):
         return UserError(f"{url}: there is no such bucket. Make it, or check its name and the endpoint.")
     if type(error).__name__ in ("AlreadyExistsError", "PreconditionError"):
         return Conflict(f"{url} has been changed by someone else.")
-    if isinstance(error, FileNotFoundError) and code != "NoSuchUpload":
+    if isinstance(error, FileNotFoundError):
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
     if status in (401, 403) or "Token" in code:
         return UserError(f"{url}: the store refuses access ({answer}). Check the rights of {CREDENTIALS[url[:2]]}.")
@@ -54,7 +58,7 @@ def explain(error: Exception, url: str, has_worked: bool) -> Exception:
         return UserError(f"{url} holds an object whose name has //, a part . or .., or a control character. Rename it.")
     if "incorrectly configured region" in text:
         return UserError(f"{url} is in another region. Set AWS_REGION to the bucket's.")
-    if status in (400, 405, 411, 413, 501) and code != "RequestTimeout":
+    if status in (400, 405, 411, 413, 501):
         return UserError(f"{url}: the store does not take the request ({answer}). Check the endpoint and the region.")
     return Outage(f"{url}: the store {f'answers {answer}' if answer else 'cannot be reached'}.")
 

@@ -103,6 +103,14 @@ class Lease:
         self.is_lost = self.is_lost or self._read()[0].get("job") != self.job
         self.raise_if_lost()
 
+    def probe(self) -> Object:
+        """Write, read and delete an object, which tries this rank's rights and tells the store's time."""
+        name = f"{LEASE}.{uuid.uuid4().hex}"
+        self.bucket.put(name, b"", lambda: None)
+        found = self.bucket.get(name)[1]
+        self.bucket.delete(name, lambda: None)
+        return found
+
     def raise_if_lost(self) -> None:
         if self.is_lost:
             problem = "was taken over by another job while this one could not renew its lease, so this one ends."
@@ -110,8 +118,7 @@ class Lease:
 
     def _wait_for_expiry(self, body: Json, found: Object) -> Object | None:
         """By the store's own clock, since two machines' may differ. Its times are in whole seconds."""
-        self.bucket.put(f"{LEASE}.clock", b"", lambda: None)
-        age = (self.bucket.get(f"{LEASE}.clock")[1].modified - found.modified).total_seconds() - 1
+        age = (self.probe().modified - found.modified).total_seconds() - 1
         left = min(body["seconds"], LEASE_SECONDS * 2) - max(0, age)
         if left > 0:
             logger.info(f"Waiting up to {left:.0f} s for the lease of {body.get('holder')} to expire.")
