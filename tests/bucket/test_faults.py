@@ -3,6 +3,7 @@
 import io
 import itertools
 import random
+import re
 import threading
 import time
 
@@ -43,15 +44,20 @@ def die_at(store, url, is_fatal):
     return dead.is_set()
 
 
-@pytest.mark.parametrize(
-    "cut", ["checkpoints/step_4/manifest.json", pytest.param("hf/latest/model.safetensors", marks=pytest.mark.slow)]
-)
-def test_a_cut_upload_leaves_nothing_that_counts(store, unbroken, cut):
-    assert die_at(store, f"{store.url}/run", lambda method, key, _: (method, key) == ("PUT", f"run/{cut}"))
-    folder = cut.rpartition("/")[0]
-    assert store.names(f"run/{folder}/") and not store.names(f"run/{cut}")
-    train(run_recipe(f"{store.url}/run"))
-    assert_same_run(store, unbroken)
+def test_a_cut_upload_leaves_nothing_that_counts_and_costs_no_checkpoint(store, unbroken):
+    url = f"{store.url}/run"
+
+    def cut(name):
+        assert die_at(store, url, lambda method, key, _: (method, key) == ("PUT", f"run/{name}"))
+        assert store.names(f"run/{name.rpartition('/')[0]}/") and not store.names(f"run/{name}")
+
+    cut("checkpoints/step_2/__0_0.distcp")
+    cut("hf/latest/model.safetensors")
+    with pytest.raises(SystemExit):  # before the evaluation, so that the resume replaces this checkpoint
+        train(run_recipe(url), [At("on_step_end", 4, lambda trainer: trainer.requests.ask("terminate", "SIGTERM"))])
+    cut("checkpoints/step_4/manifest.json")
+    train(run_recipe(url))
+    assert [each["step"] for each in events(assert_same_run(store, unbroken), "resume")][-2:] == [4, 4]
 
 
 @pytest.mark.slow
@@ -71,18 +77,19 @@ def test_a_run_that_dies_at_every_few_changes_ends_the_same(store, unbroken):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["__0_0.distcp", "manifest.json", "rank_0.pt"])
-def test_a_damaged_checkpoint_is_set_aside(store, unbroken, name):
-    url, key = f"{store.url}/run", f"run/checkpoints/step_4/{name}"
-    train(run_recipe(url, train__stop_after_steps=4, checkpoint__save_hf_weights=False))
-    before = {each: store.get(each) for each in store.names("run/checkpoints/step_4/")}
-    before[key] = before[key][:100] + bytes([before[key][100] ^ 1]) + before[key][101:]
-    store.put(key, before[key])
+def test_damaged_checkpoints_are_set_aside(store, unbroken):
+    url, damaged = f"{store.url}/run", {5: "tokenizer.json", 4: "__0_0.distcp", 3: "manifest.json", 2: "rank_0.pt"}
+    every_step = dict(checkpoint__save_steps=1, checkpoint__keep_last=5, checkpoint__save_hf_weights=False)
+    train(run_recipe(url, train__stop_after_steps=5, **every_step))
+    before = {each: store.get(each) for step in damaged for each in store.names(f"run/checkpoints/step_{step}/")}
+    for key in (f"run/checkpoints/step_{step}/{name}" for step, name in damaged.items()):
+        before[key] = before[key][:100] + bytes([before[key][100] ^ 1]) + before[key][101:]
+        store.put(key, before[key])
     train(run_recipe(url))
-    kept = ("checkpoints/step_4.damaged", "hf/step_3.s", "hf/latest.s", "best.s", "metrics.jsonl.", "steps.jsonl.")
-    (fallback,) = events(assert_same_run(store, unbroken, set_aside=kept), "fallback")
-    assert name in fallback["reason"]
-    assert {each: store.get(each.replace("step_4", "step_4.damaged")) for each in before} == before
+    kept = ["hf/step_3.s", "hf/latest.s", "best.s", "metrics.jsonl.", "steps.jsonl."]
+    run = assert_same_run(store, unbroken, set_aside=[*kept, *(f"checkpoints/step_{step}.damaged" for step in damaged)])
+    assert {each["step"]: each["reason"].split()[0] for each in events(run, "fallback")} == damaged
+    assert {each: store.get(re.sub(r"step_\d", r"\g<0>.damaged", each)) for each in before} == before
 
 
 @pytest.mark.slow

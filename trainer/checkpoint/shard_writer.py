@@ -22,6 +22,7 @@ from torch.futures import Future
 
 from trainer.checkpoint.shard_index import Kind, ShardIndex
 from trainer.checkpoint.shards import ShardFiles, chunk_region, first_cause
+from trainer.errors import DiskError, UserError
 from trainer.parallel.distributed import CpuGroup
 from trainer.parallel.dtensor import Region
 from trainer.storage.storage import Remote
@@ -94,9 +95,10 @@ def _together(ranks: CpuGroup, work: Callable[[], T]) -> T:
     try:
         results.append(work())
     except Exception as error:
-        failure = f"on rank {ranks.rank}: {error!r}"
+        is_told = isinstance(error, (UserError, DiskError))  # by a bucket, in one line
+        failure = error if is_told else OSError(f"on rank {ranks.rank}: {error!r}")
     if failures := list(filter(None, ranks.all_gather_object(failure))):
-        raise OSError(failures[0])
+        raise failures[0]
     return results[0]
 
 
