@@ -138,7 +138,7 @@ def _find_namespaces(kind: type[nn.Module]) -> list[Namespace]:
     return list(found.values())
 
 
-_namespaces: Callable[[type[nn.Module]], list[Namespace]] = functools.cache(_find_namespaces)
+_namespaces: Callable[..., list[Namespace]] = functools.cache(_find_namespaces)
 
 
 @contextmanager

@@ -113,11 +113,11 @@ def _checkpoint(
     if not args and "hidden_states" in kwargs:  # torch saves, and finds the device's generator by, positional ones.
         forward, args = functools.partial(_call_by_name, forward), (kwargs.pop("hidden_states"),)
     if not (places or selective or offloader):  # The form that torch.compile can trace.
-        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)  # type: ignore[arg-type]
     hidden = args[0] if args and isinstance(args[0], Tensor) else None
     activations = OffloadedActivations(offloader) if offloader and hidden is not None else Activations()
     keep = Keep(activations) if selective else None
-    contexts = keep or nullcontext(), _Recomputing(places, keep and Reuse(keep))
+    contexts = keep or nullcontext(), _Recomputing(places, Reuse(keep) if keep else None)
     options = {"context_fn": lambda: contexts} if places or selective else {}
     run = functools.partial(checkpoint, forward, *args, use_reentrant=False, **options, **kwargs)  # type: ignore[arg-type]
     if hidden is None or not isinstance(activations, OffloadedActivations):
