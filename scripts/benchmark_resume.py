@@ -19,6 +19,8 @@ from pathlib import Path
 
 TEXT = "A run is the same run whatever happens to it."
 STEPS = 10
+PAUSE_SECONDS = 15
+"""Before each launch. In a virtual machine, memory that the last process has just freed is quicker to get."""
 STOPWATCH = '''
 import json, os, time
 from {package} import {base}
@@ -116,6 +118,7 @@ def main() -> None:
         times: dict[str, list[list[float]]] = {contender: [] for contender in programs}
         for number in range(options.rounds):
             for contender in sorted(programs, reverse=number % 2 == 1):
+                time.sleep(PAUSE_SECONDS)
                 times[contender].append(time_resume(programs[contender][1], folder))
                 print(f"{contender}: {describe(times[contender][-1])}", flush=True)
     medians = {contender: list(map(statistics.median, zip(*each, strict=True))) for contender, each in times.items()}

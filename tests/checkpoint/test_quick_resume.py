@@ -73,7 +73,7 @@ def resume(args):
     """The final weights, and how many elements of the source were read up to the first step."""
     reads = SourceReads()
     with reads.counting():
-        trainer = as_the_command(args)
+        trainer = as_the_command(args, [Callback])
         trainer.load_checkpoint(trainer.resume_from)
         trainer.run.digest_inputs()
     trainer.train()
@@ -146,7 +146,7 @@ def test_all_code_that_runs_before_the_load_sees_the_initial_weights(home, model
         assert_identical(each, initial)
 
     monkeypatch.setattr(Checkpointer, "on_init_end", lambda *args: None)  # as if the checkpoint had just been deleted
-    trainer = as_the_command(args)
+    trainer = as_the_command(args, [Callback])
     assert all(each.isnan().all() for each in weights_of(trainer).values())
     trainer.train()
     assert_identical(weights_of(trainer), expected)

@@ -31,6 +31,7 @@ LAYOUTS = [
 def whole_tensors():
     draw = torch.Generator().manual_seed(0)
     tensors = {name: torch.randn(shape, generator=draw) for name, shape in SHAPES.items()}
+    tensors["transposed"] = torch.randn(4, 4, generator=draw).T
     return tensors | {"bytes": torch.arange(12, dtype=torch.uint8).view(4, 3), "scalar": torch.tensor(2.5)}
 
 
@@ -89,6 +90,14 @@ def test_a_checkpoint_that_torch_has_written_anew_is_read_by_its_metadata(tmp_pa
     (tmp_path / ".metadata").write_bytes(pickle.dumps(type(theirs)(**vars(theirs) | {"storage_meta": None})))
     assert (tmp_path / INDEX).exists()
     assert_identical(read_whole(tmp_path), changed)
+
+
+def test_a_tensor_is_read_into_another_type_or_order_by_its_values(tmp_path):
+    whole = whole_tensors()
+    write_shards(whole, tmp_path, CpuGroup(0, 1))
+    tensors = {"even": torch.empty(8, 4).double(), "alike": torch.empty(4, 8).T, "transposed": torch.empty(4, 4)}
+    ShardReader(tmp_path).read_into(tensors)
+    assert_identical({key: value.float() for key, value in tensors.items()}, {key: whole[key] for key in tensors})
 
 
 def test_a_tensor_that_its_chunks_do_not_cover_is_an_error(tmp_path):

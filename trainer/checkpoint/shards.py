@@ -1,5 +1,6 @@
 """Tensors out of torch's distributed checkpoint format, which any number of ranks can read."""
 
+import ctypes
 import dataclasses
 import io
 import math
@@ -7,6 +8,7 @@ import os
 import pickle
 import warnings
 from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, BinaryIO, cast
@@ -24,11 +26,12 @@ from torch.futures import Future
 from trainer.checkpoint.shard_index import ShardIndex
 from trainer.errors import UserError
 from trainer.parallel.dtensor import Region, own_region
-from trainer.storage.bucket.pointer import open_content
+from trainer.storage.bucket.pointer import open_content, read_pointer
 from trainer.storage.storage import Remote
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
+READING_THREADS = 4
 METADATA_GLOBALS = {
     "torch": {"Size"},
     "torch.serialization": {"_get_layout"},
@@ -65,7 +68,30 @@ class ShardReader(dcp.FileSystemReader):
         if sum(math.prod(item.lengths) for item in plan.items) != self._wanted_elements:
             raise ValueError("Its chunks do not cover the tensors.")  # DCP would leave the rest as it is.
         items = sorted(plan.items, key=lambda item: self.storage_data[item.storage_index].offset)
-        return super().read_data(dataclasses.replace(plan, items=items), planner)
+        with ThreadPoolExecutor(READING_THREADS) as threads:
+            reads, rest = [], []
+            for item in items:
+                target, place = planner.resolve_tensor(item), self.storage_data[item.storage_index]
+                if (start := self._find_raw_bytes(target, place)) is None:
+                    rest.append(item)
+                else:
+                    reads.append(threads.submit(_read_in_place, Path(self.path, place.relative_path), start, target))
+            done = super().read_data(dataclasses.replace(plan, items=rest), planner)
+            for read in reads:
+                read.result()
+        return done
+
+    def _find_raw_bytes(self, target: Tensor, place: _StorageInfo) -> int | None:
+        """Where a local file has exactly what belongs in the memory of `target`, which then needs no copy."""
+        path = Path(self.path, place.relative_path)
+        if type(target) is not Tensor or not target.is_cpu or not target.is_contiguous() or read_pointer(path):
+            return None
+        with path.open("rb") as file:
+            stored = torch.load(self._slice_file(file, place), map_location="meta", weights_only=True)
+        start = getattr(stored.untyped_storage(), "_checkpoint_offset", None)
+        is_same = (stored.shape, stored.dtype, stored.storage_offset()) == (target.shape, target.dtype, 0)
+        is_plain = stored.is_contiguous() and not (stored.is_conj() or stored.is_neg() or target.is_conj())
+        return place.offset + start if start and is_same and is_plain else None
 
     def _slice_file(self, file: BinaryIO, sinfo: _StorageInfo) -> IO[bytes]:
         """From a bucket in one read, since `torch.load` jumps about and each jump would be a request."""
@@ -91,6 +117,14 @@ class ShardReader(dcp.FileSystemReader):
             dcp.load(tensors, storage_reader=self, no_dist=True)
         except CheckpointException as error:
             raise OSError(f"{self.path} could not be read: {first_cause(error)}") from None
+
+
+def _read_in_place(path: Path, start: int, target: Tensor) -> None:
+    memory = (ctypes.c_char * target.nbytes).from_address(target.data_ptr())  # `.numpy()` would fix its size for good.
+    with path.open("rb") as file:
+        file.seek(start)
+        if file.readinto(memory) != target.nbytes:
+            raise EOFError(f"{path} ends early.")
 
 
 def chunk_region(tensor: Tensor) -> Region:

@@ -174,7 +174,7 @@ def _maker(callback: CallbackSpec, arguments: Json) -> Maker:
     if isinstance(callback, Callback):
         return lambda get_trainer: callback
     signature = inspect.signature(kind)
-    takes_trainer = "trainer" in signature.parameters
+    takes_trainer = "trainer" in signature.parameters and kind.__init__ is not Callback.__init__  # or it is attached
     try:
         signature.bind(**arguments, **({"trainer": None} if takes_trainer else {}))
     except TypeError as error:
