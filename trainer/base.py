@@ -817,7 +817,8 @@ class BaseTrainer:
         lineage, frozen_digest = self.provenance.lineage, self.parallel_model.digest
         with export_place(path, run_path, self.world) as folder, self.averaged_weights():
             target = ExportTarget(folder, self.state.global_step, lineage, sources, frozen_digest, run_path)
-            export_model(self.provenance, target, self.export_weights, self.export_files())
+            is_adapted = getattr(self.export_weights, "__func__", None) is not BaseTrainer.export_weights
+            export_model(self.provenance, target, self.export_weights if is_adapted else None, self.export_files())
         logger.info(f"Exported {path}.")
         if in_a_run:
             self.run_folder.event("export", self.state.global_step, path=path)

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainer.checkpoint.lineage import Lineage, read_lineage
@@ -13,7 +13,7 @@ from trainer.errors import UserError, writing
 from trainer.parallel.distributed import CpuGroup
 from trainer.storage import atomic
 from trainer.storage.links import name_in_run
-from trainer.storage.manifest import describe, write_sealed
+from trainer.storage.manifest import Entry, describe, is_as_written, write_sealed
 from trainer.storage.ownership import (
     ABOUT,
     EXPORT_MANIFEST,
@@ -38,6 +38,8 @@ class ExportTarget:
     """Of the frozen weights that have been loaded for this export."""
     run_folder: Path | None
     """Of the run that is exporting. None for `surefoot export`."""
+    described: dict[str, Entry] = field(default_factory=dict)
+    """The files whose writers have hashed them."""
 
     @contextmanager
     def staged(self, ranks: CpuGroup) -> Iterator[Path]:
@@ -92,7 +94,9 @@ class ExportTarget:
         return self.run_folder is not None and any(self.path == self.run_folder / name for name in names)
 
     def _finish(self, folder: Path) -> None:
-        files = {path.relative_to(folder).as_posix(): describe(path) for path in folder.rglob("*") if path.is_file()}
+        paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+        known = {name: entry for name, entry in self.described.items() if is_as_written(folder / name, entry)}
+        files = {name: known.get(name) or describe(path) for name, path in paths.items()}
         write_sealed(folder / EXPORT_MANIFEST, {"files": files, "lineage": self.lineage.to_dict(), "step": self.step})
         if is_export(self.path) and self._holds_last_copy():
             kept = atomic.quarantine_export(self.path.resolve())

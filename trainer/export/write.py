@@ -26,14 +26,18 @@ StateDictAdapter = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 """A family's `export_weights`."""
 
 
-def export_model(provenance: Provenance, target: ExportTarget, adapt: StateDictAdapter, files: dict[str, str]) -> None:
-    """All ranks call this together, and rank 0 writes. `files` are the family's own."""
+def export_model(
+    provenance: Provenance, target: ExportTarget, adapt: StateDictAdapter | None, files: dict[str, str]
+) -> None:
+    """All ranks call this together. `adapt` runs on rank 0, and `files` are the family's own."""
     model = provenance.model
     world = model.dims.world
     model.weights.refuse_missing()
     with target.staged(world) as folder:
         with model.sharded():
-            _write_weights(model, ShardWriter(folder, "adapter_model" if adapter_of(model) else "model"), adapt)
+            writer = ShardWriter(folder, "adapter_model" if adapter_of(model) else "model", world)
+            _write_weights(model, writer, adapt)
+            target.described = writer.close()
         if adapter := adapter_of(model):
             weights = model.weights
             base = {"base_sha256": model.digest, "base_fingerprint": weights.fingerprint}
@@ -52,7 +56,7 @@ def _write_files(folder: Path, files: dict[str, str]) -> None:
         path.write_text(text, encoding="utf-8")
 
 
-def _write_weights(model: ParallelModel, writer: ShardWriter, adapt: StateDictAdapter) -> None:
+def _write_weights(model: ParallelModel, writer: ShardWriter, adapt: StateDictAdapter | None) -> None:
     module, lora, world = model.module, model.lora, model.dims.world
     is_adapter = adapter_of(model) is not None
     layout = SourceLayout() if is_adapter else model.weights.layout
@@ -60,8 +64,11 @@ def _write_weights(model: ParallelModel, writer: ShardWriter, adapt: StateDictAd
     originals = Originals(model.weights)
     packings = {id(packed): packing for packed, packing in packed_weights(module)}
     chosen, dtype = _chosen_dtype(model), export_dtype(model)
+    carried = world.run_on_rank0(lambda: set(layout.carried))
 
-    def write(gathered: dict[str, tuple[Tensor, LoraLayer | None]]) -> None:
+    def write(gathered: dict[str, tuple[Tensor, LoraLayer | None]], rank: int) -> None:
+        if rank != world.rank:
+            return
         block = {}
         for name, (value, lora_layer) in gathered.items():
             value = originals.unrounded(tensors[name], value)
@@ -75,20 +82,27 @@ def _write_weights(model: ParallelModel, writer: ShardWriter, adapt: StateDictAd
             is_weight = isinstance(tensors[name], nn.Parameter) and value.is_floating_point()
             block[name] = value.to(_weight_dtype(module, name, kept, dtype) if is_weight else kept or value.dtype)
         if not is_adapter:
-            block = adapt(block)
+            block = adapt(block) if adapt else block
             block = layout.to_stored(module, block) if isinstance(module, PreTrainedModel) else block
-        writer.add({key: value for key, value in block.items() if key not in layout.carried})
+        writer.add({key: value for key, value in block.items() if key not in carried})
 
-    def finish() -> None:
+    def add_carried() -> None:
         for key, value in layout.carried.items():
             writer.add({key: value.to(chosen) if chosen and value.dtype == layout.main_dtype else value})
-        writer.close()
 
-    blocks = _group(tensors, layout)
-    for names in sorted(blocks, key=lambda names: max(originals.place(tensors[name]) for name in names)):
-        gathered = {name: (full_tensor(tensors[name]), lora.gather(name) if lora else None) for name in names}
-        world.run_on_rank0(functools.partial(write, gathered))
-    world.run_on_rank0(finish)
+    blocks = sorted(_group(tensors, layout), key=lambda names: max(originals.place(tensors[name]) for name in names))
+    if adapt or originals.places:  # The originals are read from the source in one pass.
+        rounds = [[0] * len(blocks)]
+    else:
+        rounds = writer.share_out([dtype.itemsize * sum(tensors[name].numel() for name in each) for each in blocks])
+    unwritten = iter(blocks)
+    for number, ranks in enumerate(rounds):
+        if number:
+            writer.flush()
+        for rank, names in zip(ranks, unwritten, strict=False):
+            gathered = {name: (full_tensor(tensors[name]), lora.gather(name) if lora else None) for name in names}
+            world.run_on_all_ranks(functools.partial(write, gathered, rank))
+    world.run_on_rank0(add_carried)
 
 
 def adapter_of(model: ParallelModel) -> Lora | None:
