@@ -98,8 +98,10 @@ class BestModel(ResultWriter):
 
     def on_train_end(self, state: TrainerState, **kwargs: object) -> None:
         self.training = False
+        self.on_save(state)  # A kill may have come between the last save and this hook.
 
-    on_exception = on_train_end
+    def on_exception(self, state: TrainerState, **kwargs: object) -> None:
+        self.training = False
 
     def repair(self) -> bool:
         trainer, best = self.trainer, self.best

@@ -33,5 +33,11 @@ class Checkpointer(Callback):
 
     def on_save(self, state: TrainerState, *, checkpoint_dir: Path, **kwargs: object) -> None:
         self.saved_at = time.monotonic()
+        self._drop_old()
+
+    def on_train_end(self, state: TrainerState, **kwargs: object) -> None:
+        self._drop_old()  # A kill may have come between the last save and its `on_save`.
+
+    def _drop_old(self) -> None:
         if keep := self.trainer.args.checkpoint.keep_last:
             self.trainer.checkpoint_manager.keep_last(keep)

@@ -56,8 +56,9 @@ def test_a_cut_upload_leaves_nothing_that_counts_and_costs_no_checkpoint(store, 
     with pytest.raises(SystemExit):  # before the evaluation, so that the resume replaces this checkpoint
         train(run_recipe(url), [At("on_step_end", 4, lambda trainer: trainer.requests.ask("terminate", "SIGTERM"))])
     cut("checkpoints/step_4/manifest.json")
+    cut("checkpoints/step_2/.surefoot.partial")  # after the last save, as `keep_last` begins
     train(run_recipe(url))
-    assert [each["step"] for each in events(assert_same_run(store, unbroken), "resume")][-2:] == [4, 4]
+    assert [each["step"] for each in events(assert_same_run(store, unbroken), "resume")][-3:] == [4, 4, 6]
 
 
 @pytest.mark.slow

@@ -31,9 +31,11 @@ def test_a_run_goes_on_from_the_bucket_alone(store, unbroken, capsys):
     assert not any(each.encode() in stored for each in (SECRET, KEY_ID, tempfile.tempdir))
     assert not any(name.startswith("s3") for name in os.listdir())
 
+    names = store.names()
     store.requests.clear()
     train(run_recipe(url))
-    assert {key for method, key, _ in store.requests if method != "GET" and ".lease" not in key} == set()
+    assert {key for method, key, _ in store.requests if method != "GET" and ".lease" not in key} <= {store.name}
+    assert store.names() == names  # A request to delete names only the bucket.
 
 
 def test_commands_take_urls(store, unbroken, capsys):

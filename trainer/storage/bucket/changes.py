@@ -57,11 +57,11 @@ class Changes:
                 self._change_folder(folder, differing)
         rewritten = loose & old.files.keys() & new.files.keys()
         for_each(self._store, rewritten - {LAST})
-        for_each(self._store, rewritten & {LAST})
         for folder in removed:
             if not RESUMABLE.fullmatch(folder):
                 self._change_folder(folder, differing)
         for_each(self._delete, loose - new.files.keys())
+        for_each(self._store, rewritten & {LAST})
 
     def _change_folder(self, path: str, differing: set[str]) -> None:
         """The old files go before the new ones come, so that no reader gets a mixture."""
