@@ -1,6 +1,6 @@
 """The time from launch to the first new step of a resume, for `surefoot train` and for TRL's `SFTTrainer`, in one run.
 
-    python scripts/benchmark_resume.py [--model HuggingFaceTB/SmolLM2-360M] [--rounds 3] [--folder outputs]
+    python scripts/benchmark_resume.py [--model HuggingFaceTB/SmolLM2-360M] [--rounds 5] [--folder outputs]
 
 Each takes one AdamW step in fp32 on one short row, and saves. They then take turns to resume in a new process, which
 ends after its first step. Surefoot verifies every byte of its checkpoint, and TRL none. The files are in the page
@@ -26,7 +26,7 @@ import json, os, time
 from {package} import {base}
 
 class Stopwatch({base}):
-    """Ends the process after the second step. It has no `on_init_end`, and so does not see the initial weights."""
+    """Ends the process after the second step."""
 
     def on_step_begin(self, *args, **kwargs):
         self.begin = time.time(), sum(os.times()[:4])
@@ -104,7 +104,7 @@ def describe(times: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path, default=Path("outputs"), help="on the disk to measure")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)

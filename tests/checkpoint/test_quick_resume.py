@@ -3,12 +3,12 @@
 import contextlib
 import hashlib
 import shutil
-from concurrent.futures import wait
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
+import xxhash
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -23,7 +23,7 @@ from trainer.cli.main import main
 from trainer.config import to_yaml
 from trainer.hub.stored_tensors import StoredTensors
 from trainer.model import weights
-from trainer.storage import ahead, manifest
+from trainer.storage import manifest
 from trainer.tasks import new_trainer
 
 
@@ -164,21 +164,19 @@ def test_without_its_source_or_its_checkpoint_a_model_is_neither_exported_nor_sa
     assert not (home / "out").exists()
 
 
-def test_a_checksum_that_was_begun_early_counts_once_and_not_for_a_file_that_has_changed(home, monkeypatch):
+def test_a_large_file_has_two_checksums_and_either_finds_a_flipped_bit(home, monkeypatch):
+    monkeypatch.setattr(manifest, "ALWAYS_HASH_BYTES", 100_000)
+    monkeypatch.setattr(manifest, "BLOCK_BYTES", 999)
     train(settings(home, "run", stop=1))
     folder = home / "run" / "checkpoints" / "step_1"
-    shard = folder / "__0_0.distcp"
-    monkeypatch.setattr(manifest, "ALWAYS_HASH_BYTES", 0)
-    monkeypatch.setattr(ahead, "BLOCK_BYTES", 1000)
-    monkeypatch.setattr(ahead, "_started", {})
-    manifest.verify_ahead(folder.parent, 0, 1)
-    assert ahead.take_checksum(shard) == hashlib.sha256(shard.read_bytes()).hexdigest()
-    assert ahead.take_checksum(shard) is None
-
-    manifest.verify_ahead(folder.parent, 0, 1)
-    wait(ahead._started.values())
-    shard.write_bytes(shard.read_bytes()[::-1])
-    assert manifest.find_damage(folder) == ["__0_0.distcp does not match its checksum"]
+    data = (folder / "__0_0.distcp").read_bytes()
+    entry = manifest.read_sealed(folder / "manifest.json")["files"]["__0_0.distcp"]
+    assert (entry["sha256"], entry["xxh3_128"]) == (hashlib.sha256(data).hexdigest(), xxhash.xxh3_128_hexdigest(data))
+    assert not manifest.find_damage(folder, quick=True)
+    (folder / "__0_0.distcp").write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    assert main(["verify", str(folder)]) == 1
+    with pytest.raises(UserError, match="every checkpoint is damaged"):
+        train(settings(home, "run"))
 
 
 def resume_with_frozen_weights(home):

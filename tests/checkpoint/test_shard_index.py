@@ -31,7 +31,7 @@ LAYOUTS = [
 def whole_tensors():
     draw = torch.Generator().manual_seed(0)
     tensors = {name: torch.randn(shape, generator=draw) for name, shape in SHAPES.items()}
-    tensors["transposed"] = torch.randn(4, 4, generator=draw).T
+    tensors["transposed"] = torch.randn(4, 8, generator=draw).T
     return tensors | {"bytes": torch.arange(12, dtype=torch.uint8).view(4, 3), "scalar": torch.tensor(2.5)}
 
 
@@ -95,7 +95,7 @@ def test_a_checkpoint_that_torch_has_written_anew_is_read_by_its_metadata(tmp_pa
 def test_a_tensor_is_read_into_another_type_or_order_by_its_values(tmp_path):
     whole = whole_tensors()
     write_shards(whole, tmp_path, CpuGroup(0, 1))
-    tensors = {"even": torch.empty(8, 4).double(), "alike": torch.empty(4, 8).T, "transposed": torch.empty(4, 4)}
+    tensors = {"even": torch.empty(8, 4).double(), "alike": torch.empty(4, 8).T, "transposed": torch.empty(8, 4)}
     ShardReader(tmp_path).read_into(tensors)
     assert_identical({key: value.float() for key, value in tensors.items()}, {key: whole[key] for key in tensors})
 

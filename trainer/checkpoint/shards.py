@@ -6,6 +6,7 @@ import io
 import math
 import os
 import pickle
+import sys
 import warnings
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
@@ -57,6 +58,7 @@ class ShardReader(dcp.FileSystemReader):
                 self.metadata = _MetadataUnpickler(file, folder).load()
         self.stored = cast(dict[str, TensorStorageMetadata], self.metadata.state_dict_metadata)
         self._wanted_elements = 0
+        self._headers: dict[tuple[torch.Size, torch.dtype], bytes] = {}
         if not all(isinstance(entry, TensorStorageMetadata) for entry in self.stored.values()):
             raise UserError(f"{folder} holds pickled objects among its tensors. Surefoot does not load those.")
 
@@ -86,12 +88,21 @@ class ShardReader(dcp.FileSystemReader):
         path = Path(self.path, place.relative_path)
         if type(target) is not Tensor or not target.is_cpu or not target.is_contiguous() or read_pointer(path):
             return None
+        kind = target.shape, target.dtype
         with path.open("rb") as file:
-            stored = torch.load(self._slice_file(file, place), map_location="meta", weights_only=True)
-        start = getattr(stored.untyped_storage(), "_checkpoint_offset", None)
-        is_same = (stored.shape, stored.dtype, stored.storage_offset()) == (target.shape, target.dtype, 0)
-        is_plain = stored.is_contiguous() and not (stored.is_conj() or stored.is_neg() or target.is_conj())
-        return place.offset + start if start and is_same and is_plain else None
+            file.seek(place.offset)
+            header = self._headers.get(kind)  # All that `torch.save` writes before the values, the pickle included.
+            if header is None or file.read(len(header)) != header:
+                stored = torch.load(self._slice_file(file, place), map_location="meta", weights_only=True)
+                start = getattr(stored.untyped_storage(), "_checkpoint_offset", None)
+                is_plain = stored.is_contiguous() and not (
+                    stored.storage_offset() or stored.is_conj() or stored.is_neg()
+                )
+                if not start or not is_plain or (stored.shape, stored.dtype) != kind:
+                    return None
+                file.seek(place.offset)
+                header = self._headers[kind] = file.read(start)
+        return place.offset + len(header) if sys.byteorder.encode() in header else None
 
     def _slice_file(self, file: BinaryIO, sinfo: _StorageInfo) -> IO[bytes]:
         """From a bucket in one read, since `torch.load` jumps about and each jump would be a request."""

@@ -17,7 +17,6 @@ from typing import NoReturn
 from trainer.config import load_config
 from trainer.console import for_terminal, set_up_logging
 from trainer.errors import UserError, one_line
-from trainer.storage.manifest import verify_ahead
 
 WAIT_FOR_FIRST_RANK_SECONDS = 30.0
 
@@ -28,8 +27,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text must not end a run on an ASCII terminal.
     try:
         options = parse(arguments)
-        if options.command == "train":
-            _begin_verifying(options.recipe.output_dir)
         return _import_command(options.command).run(options)
     except KeyboardInterrupt:
         if os.environ.get("LOCAL_RANK", "0") == "0":
@@ -42,13 +39,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 raise
             _tell_once(message, code)
         return code
-
-
-def _begin_verifying(output_dir: str) -> None:
-    """While torch is being imported. A bucket's URL names no folder, so nothing is begun for it."""
-    rank, ranks = os.environ.get("RANK", "0"), os.environ.get("WORLD_SIZE", "1")
-    if rank.isdecimal() and ranks.isdecimal():
-        verify_ahead(Path(os.path.expanduser(output_dir), "checkpoints"), int(rank), int(ranks))
 
 
 def _import_command(name: str) -> ModuleType:

@@ -6,13 +6,13 @@ import json
 import re
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import NotRequired, TypedDict, TypeVar
 
+import xxhash
+
 from trainer.aliases import Json
 from trainer.errors import PASSING, UserError
-from trainer.storage.ahead import start_hashing, take_checksum
 from trainer.storage.bucket.pointer import content_size, open_content, read_pointer
 
 T = TypeVar("T")
@@ -22,12 +22,15 @@ MANIFEST = "manifest.json"
 RETRY_PAUSES = (0.5, 2.0, 8.0)
 """Seconds before each further try at a read that has failed in a way that may pass."""
 ALWAYS_HASH_BYTES = 16 << 20
+BLOCK_BYTES = 256 << 10
 
 
 class Entry(TypedDict):
     bytes: int
     sha256: str
     mtime_ns: NotRequired[int]
+    xxh3_128: NotRequired[str]
+    """Of a checkpoint's large files, for loading. SHA-256 would take longer than the load itself."""
 
 
 def describe(path: Path) -> Entry:
@@ -51,7 +54,7 @@ def describe_own_files(folder: Path, rank: int) -> dict[str, Entry]:
     for path in folder.rglob("*"):
         name = path.relative_to(folder).as_posix()
         if (_owner(name) or 0) == rank and path.is_file():
-            described[name] = describe(path)
+            described[name] = _describe_twice(path) if path.stat().st_size > ALWAYS_HASH_BYTES else describe(path)
     return described
 
 
@@ -77,8 +80,11 @@ def parse_sealed(data: bytes) -> Json | None:
     return json.loads(data) if _is_sealed(data) else None
 
 
-def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> list[str]:
-    """What is wrong with this rank's share of the files, a line for each. Nothing, if they are sound."""
+def find_damage(folder: Path, rank: int = 0, ranks: int = 1, quick: bool = False) -> list[str]:
+    """What is wrong with this rank's share of the files, a line for each. Nothing, if they are sound.
+
+    It reads every byte either way. With `quick`, it takes the faster checksum of a file that has two.
+    """
     manifest: Json = {}
 
     def read_manifest(path: Path) -> str:
@@ -99,18 +105,8 @@ def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> list[str]:
         own = [name for name in files if _owner(name) == rank]
         largest_first = [name for name in largest_first if _owner(name) is None]
     entries = {folder / name: files[name] for name in (*own, *largest_first[rank::ranks])}
-    problems = (_examine(path, lambda path: _compare(path, entries[path]), folder) for path in entries)
+    problems = (_examine(path, lambda path: _compare(path, entries[path], quick), folder) for path in entries)
     return [problem for problem in problems if problem]
-
-
-def verify_ahead(checkpoints: Path, rank: int, ranks: int) -> None:
-    """Start on the bulk of what `find_damage` will ask of this rank: its shard of the newest checkpoint."""
-    with suppress(OSError):
-        for folder in list_inner(checkpoints)[-1:]:
-            shard = folder / f"__{rank}_0.distcp"
-            has_same_ranks = (folder / f"rank_{ranks - 1}.pt").exists() and not (folder / f"rank_{ranks}.pt").exists()
-            if has_same_ranks and shard.stat().st_size > ALWAYS_HASH_BYTES:
-                start_hashing(shard)
 
 
 def list_inner(folder: Path) -> list[Path]:
@@ -148,15 +144,34 @@ def _examine(path: Path, judge: Callable[[Path], str], folder: Path | None = Non
     return verdict and f"{path.relative_to(folder or path.parent)} {verdict}"
 
 
-def _compare(path: Path, entry: Entry) -> str:
+def _compare(path: Path, entry: Entry, quick: bool = False) -> str:
     if (size := content_size(path)) != entry["bytes"]:
         return f"has {size} bytes instead of {entry['bytes']}"
-    return "" if _checksum(path) == entry["sha256"] else "does not match its checksum"
+    if quick and "xxh3_128" in entry:
+        is_same = _quick_checksum(path) == entry["xxh3_128"]
+    else:
+        is_same = _checksum(path) == entry["sha256"]
+    return "" if is_same else "does not match its checksum"
+
+
+def _describe_twice(path: Path) -> Entry:
+    """With both checksums, from one read."""
+    written, sha256 = path.stat(), hashlib.sha256()
+    quick = _quick_checksum(path, also=sha256.update)
+    return {"bytes": written.st_size, "sha256": sha256.hexdigest(), "mtime_ns": written.st_mtime_ns, "xxh3_128": quick}
+
+
+def _quick_checksum(path: Path, also: Callable[[bytes], None] | None = None) -> str:
+    digest = xxhash.xxh3_128()
+    with open_content(path) as file:
+        while block := file.read(BLOCK_BYTES):
+            digest.update(block)
+            if also:
+                also(block)
+    return digest.hexdigest()
 
 
 def _checksum(path: Path) -> str:
-    if known := take_checksum(path):
-        return known
     with open_content(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 

@@ -77,7 +77,7 @@ class Storage:
 
 def verify(folder: Path, ranks: CpuGroup) -> str:
     """What is damaged in a committed folder, or nothing. The ranks split the reading."""
-    by_rank = ranks.run_on_all_ranks(lambda: find_damage(folder, ranks.rank, ranks.size))
+    by_rank = ranks.run_on_all_ranks(lambda: find_damage(folder, ranks.rank, ranks.size, quick=True))
     return "; ".join(sorted(itertools.chain(*by_rank)))
 
 
