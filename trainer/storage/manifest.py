@@ -173,7 +173,7 @@ def _quick_checksum(path: Path, also: Callable[[bytes], None] | None = None) -> 
 
 def _checksum(path: Path) -> str:
     with open_content(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def sealed(body: Json) -> bytes:

@@ -64,7 +64,7 @@ class Folder:
         if found.bytes != entry["bytes"] or found.modified <= self.objects[str(self.manifest)].modified:
             return found.bytes == entry["bytes"]
         with self.bucket.open(name, found.bytes, found.etag) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == entry["sha256"]  # type: ignore[arg-type]
+            return hashlib.file_digest(file, "sha256").hexdigest() == entry["sha256"]  # type: ignore[call-overload]
 
     def leftovers(self) -> list[str]:
         """What a killed job has left, in the order in which to delete it."""

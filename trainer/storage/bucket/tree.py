@@ -59,7 +59,8 @@ class Scanner:
 
     def scan(self, start: str = "") -> Tree:
         stamps = dict(self._walk(start))
-        tree, entries = Tree(), {}
+        tree = Tree()
+        entries: dict[str, Entry] = {}
         for folder in folders_with(MANIFESTS, stamps):
             names = inside(folder, stamps)
             manifest = next(names[name] for name in MANIFESTS if name in names)
