@@ -148,4 +148,4 @@ def test_ctrl_c_while_tokenising_is_one_line_and_leaves_no_entry(tmp_path, ranks
     codes = wait_for_ranks(start_ranks(ranks, run_in_own_group, arguments, tmp_path / "stderr"), 180)
     assert codes == [130] * ranks
     assert (tmp_path / "stderr").read_text() == "Interrupted.\n"
-    assert [path for path in (tmp_path / "cache").iterdir() if path.is_dir()] == []
+    assert [path.suffix for path in (tmp_path / "cache").iterdir() if path.is_dir()] == [".partial"]  # to go on from
