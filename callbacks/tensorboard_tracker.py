@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import json
 import textwrap
+import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,8 @@ class TensorBoardTracker(Tracker):
 
         folder = self.trainer.run_folder.path / "tensorboard"
         held = self.written if any(folder.glob("*tfevents*")) else -1
+        if any(folder.glob(f"*tfevents.{int(time.time())}.*")):  # Files of one second may be read in the wrong order.
+            time.sleep(1 - time.time() % 1)
         self.writer = SummaryWriter(str(folder), purge_step=held + 1)
         # Indented, so that TensorBoard does not read the user's text as Markdown.
         self.writer.add_text("recipe", textwrap.indent(json.dumps(self.recipe(), indent=1), "    "), held + 1)

@@ -19,8 +19,8 @@ from tests.runs import assert_matches, plain_loop, recipe, save_model, train, wr
 from trainer import BaseTrainer, ModelConfig
 
 ROOT = Path(__file__).parents[1]
-NOT_ATTRIBUTES = ("trainer.data", "trainer.tasks.", "trainer.py", "trainer.should_stop")
-"""Two packages, a file, and Lightning's."""
+NOT_ATTRIBUTES = ("trainer.data", "trainer.generation", "trainer.tasks.", "trainer.py", "trainer.should_stop")
+"""Three packages, a file, and Lightning's."""
 PACKAGES = ["trainer", "callbacks", "trainer.data", "trainer.forward", "trainer.generation"]
 TABLE = (ROOT / "docs" / "code.md").read_text().partition("| import from |")[2]
 

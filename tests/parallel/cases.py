@@ -18,7 +18,7 @@ from trainer.parallel.dtensor import to_local
 ROWS, BATCH = [*write_rows(os.devnull, 6, alike=3), {"input_ids": [7, 63], "labels": [-100, 63]}], 3
 # No number of ranks divides this vocabulary either. The padding token, which gets no gradient, is in its second half.
 ODD = dict(vocab_size=67, pad_token_id=40)
-_CHUNKED = dict(head_dim=8, attention_chunk_size=20, moe_layers=[], intermediate_size_mlp=48)
+_CHUNKED = dict(head_dim=8, attention_chunk_size=20, moe_layers=[], router_aux_loss_coef=0.0, intermediate_size_mlp=48)
 MODELS = {
     "tied": ("tied", ODD),
     "qwen3": ("qwen3", {}),
