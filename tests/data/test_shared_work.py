@@ -38,6 +38,7 @@ from trainer.data import (
     stored_arrays,
     streaming,
 )
+from trainer.data.row import RowError
 from trainer.errors import UserError
 from trainer.tasks import build_partly
 
@@ -117,6 +118,16 @@ def test_ranks_hash_each_file_once_and_a_nodes_own_copy_is_hashed_too(tmp_path, 
     assert numbered(args).fingerprint != fingerprint and noted(log)[6:] == [["5.jsonl"]]
 
 
+def test_where_no_hash_can_be_stored_a_file_is_not_hashed_again_for_each_part(args, monkeypatch):
+    for name, value in (("BATCH_BYTES", 100), ("REMEMBER_ABOVE", 0), ("SETTLED_SECONDS", 0.05)):
+        monkeypatch.setattr(file_hashes, name, value)
+    hashed, digest = [], file_hashes._hash_file
+    monkeypatch.setattr(file_hashes, "_hash_file", lambda path: hashed.append(path) or digest(path))
+    os.mkdir(args.data.cache_dir)
+    Path(args.data.cache_dir, "hashes").touch()
+    assert len(numbered(args)) == 40 and len(hashed) == 1
+
+
 def test_nodes_share_the_tokenising_of_one_file(args, tmp_path):
     log, all_have_begun = tmp_path / "log", FORK.Barrier(3)
 
@@ -136,19 +147,45 @@ def test_nodes_share_the_tokenising_of_one_file(args, tmp_path):
     assert not list(Path(args.data.cache_dir).glob("*.partial"))
 
 
-@pytest.mark.parametrize("damaged", [None, "index-1", "part-1", "entry/examples.1", "cuts-0"])
-def test_a_killed_build_goes_on_with_the_part_that_it_had_reached(args, damaged):
+@pytest.mark.parametrize(
+    "damaged, redone",
+    [
+        (None, []),
+        ("cuts-0", []),
+        *((name, [3, 4, 5]) for name in ("index-1", "part-1", "entry/examples.1")),
+        ("index-[123]", range(3, 12)),
+    ],
+)
+def test_a_killed_build_goes_on_with_the_part_that_it_had_reached(args, damaged, redone):
     def die_at_31(number):
         if number == 31:
             os.kill(os.getpid(), signal.SIGKILL)
 
     assert at_once(1, lambda _: numbered(args, die_at_31)) == [-signal.SIGKILL]
-    if damaged:
-        os.truncate(next(Path(args.data.cache_dir).glob(f"*.partial/{damaged}")), 10)
+    for path in Path(args.data.cache_dir).glob(f"*.partial/{damaged}"):
+        os.truncate(path, 10)
     again = []
     assert [example["n"] for example in numbered(args, again.append)] == list(range(40))
     # Three rows of 64 bytes fill a part.
-    assert sorted(again) == [3, 4, 5] * (damaged not in (None, "cuts-0")) + list(range(30, 40))
+    assert sorted(again) == [*redone, *range(30, 40)]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("error, skip, known", [(KeyError, False, 31), (RowError, False, 31), (RowError, True, 0)])
+def test_no_part_outlives_an_error_in_a_row_whose_cause_may_be_mended_elsewhere(args, workers, error, skip, known):
+    args.data.cache_workers, args.data.skip_bad_rows = workers, skip
+
+    def labelled(labels):
+        def encode(row):
+            if row["n"] >= len(labels):
+                raise error("its label is not known.")
+            return Example({"label": labels[row["n"]]}, 1)
+
+        return [each["label"] for each in open_dataset(args, args.data.train, Encoding(encode, None, 16), train=True)]
+
+    with pytest.raises((KeyError, UserError), match="its label is not known"):
+        labelled(range(known))
+    assert labelled(range(1, 41)) == list(range(1, 41))
 
 
 def test_a_part_of_a_file_that_changed_meanwhile_is_not_kept(args):
@@ -287,6 +324,16 @@ def test_where_no_plan_can_be_stored_it_is_held_in_memory(args, caplog):
     assert found == take_steps(loaders_of(dataset, args, limit=16), 5)
 
 
+def test_a_damaged_plan_that_cannot_be_written_again_is_named(args):
+    dataset = numbered(args)
+    take_steps(loaders_of(dataset, args, limit=16), 1)
+    (numbers,) = Path(args.data.cache_dir).rglob("numbers")
+    flip(numbers, 0)
+    numbers.parent.with_suffix(".partial").touch()
+    with pytest.raises(UserError, match=f"{numbers.parent.name} is damaged, and cannot be written again"):
+        take_steps(loaders_of(dataset, args, limit=16), 1)
+
+
 def test_planning_takes_a_few_bytes_an_example(args, monkeypatch):
     class Many:
         fingerprint, lengths = "many", np.ones(400_000, np.uint8)
@@ -341,6 +388,15 @@ def test_sharded_lanes_keep_their_steps_through_stops_and_resizes(tmp_path, coun
         loaders = move(loaders, loaders_of(stream, args, ranks))
         seen += take_steps(loaders, 4)
     assert seen == take_steps(loaders_of(stream, args), 16)
+
+
+def test_lanes_do_not_shard_what_has_no_size(tmp_path):
+    for name in ("cat/1.png", "dog/1.png", "dog/2.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    args = recipe({"path": str(tmp_path), "format": "images"}, streaming=True, shard_files=True)
+    with pytest.raises(UserError, match=r"data\.shard_files.*cat has none"):
+        open_dataset(args, args.data.train, Encoding(lambda row: Example({}, 1), None, 16), train=True)
 
 
 def test_the_order_of_sharded_lanes_never_changes(tmp_path):

@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from trainer.config.schema import Recipe
 from trainer.console import ON_ANY_RANK
-from trainer.data.cache_entry import EntryBuilder
+from trainer.data.cache_entry import FAILED, EntryBuilder
 from trainer.data.encoding import Encoding
 from trainer.data.example import Example
 from trainer.data.file_hashes import FileVersion, hash_json, read_versions
@@ -138,6 +138,9 @@ class CachedSource:
         def publish(folder: Path, place_was_read: bool) -> None:
             folder.rename(self.by_place if place_was_read else self.by_content)
 
+        with FileLock(self.by_content.with_suffix(".lock")):
+            if (partial / FAILED).exists():
+                discard(partial)
         config = self.args.data
         try:
             EntryBuilder(partial, self.source, self.encoding, config, self._check_files, is_published, publish).build()

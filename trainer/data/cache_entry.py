@@ -4,6 +4,7 @@ The builders' folder has a note for each finished part, so a build goes on where
 collects the parts' examples, and becomes the cache entry when their indexes have been joined.
 """
 
+import errno
 import functools
 import hashlib
 import itertools
@@ -39,6 +40,8 @@ CHUNK_BYTES = 256 << 10
 PART_INDEX = np.dtype([("entry", INDEX), ("digest", "V16")])
 INDEX_BLOCK = 1 << 16
 """Entries of the index that have one checksum, at most."""
+FAILED = "failed"
+"""A file in the builders' folder. What mends a row's error may change earlier rows too, so no part may be used."""
 
 
 class _Chunk(NamedTuple):
@@ -78,12 +81,18 @@ class EntryBuilder:
             if done := sum(map(self._has_part, range(len(parts)))):
                 logger.info(f"{done:,} of its {len(parts):,} parts are in the cache already.")
             names = [f"part-{number}" for number in range(len(parts))]
-            for _ in range(2):  # again, if a part's index was damaged
+            redone: set[int] = set()
+            while True:
                 self.shared.run(names, self._has_part, functools.partial(self._tokenise, parts))
-                with self.shared.turn("entry"), self.shared.working(), suppress(_DamagedPartError):
-                    if not self.is_published():
-                        self.publish(self.folder / "entry", self._join(len(parts)))
+                try:
+                    with self.shared.turn("entry"), self.shared.working():
+                        if not self.is_published():
+                            self.publish(self.folder / "entry", self._join(len(parts)))
                     return
+                except _DamagedPartError as damage:
+                    if damage.part in redone:
+                        raise OSError(errno.EIO, "it does not give back what was just written") from None
+                    redone.add(damage.part)
 
     def _find_cuts(self) -> dict[int, list[Mark]]:
         large = self.reader.large
@@ -117,10 +126,19 @@ class EntryBuilder:
 
     def _tokenise(self, parts: list[list[Span]], numbers: Iterator[int]) -> Generator[int, None, None]:
         encoder = _Encoder(self.source.files, self.encoding, self.config.skip_bad_rows)
+
+        def encode(chunk: _Chunk) -> _Encoded:
+            try:
+                return encoder(chunk)
+            except Exception:
+                with suppress(OSError):
+                    (self.folder / FAILED).touch()
+                raise
+
         chunks = (chunk for number in numbers for chunk in self._read_chunks(number, parts[number]))
         with (
             tqdm(desc="Tokenising", unit=" rows", unit_scale=True, delay=1, leave=False, disable=None) as bar,
-            closing(map_in_order(encoder, chunks, self.processes)) as results,
+            closing(map_in_order(encode, chunks, self.processes)) as results,
         ):
             for first in results:
                 note = self._write_part(first.part, itertools.chain([first], results), bar.update)
@@ -174,7 +192,7 @@ class EntryBuilder:
         with writing(self.folder / "entry/index", self.folder) as index:
             for part in range(parts):
                 if not self._has_part(part):
-                    raise _DamagedPartError
+                    raise _DamagedPartError(part)
                 note = read_sealed(self.folder / f"part-{part}")
                 for block in self._read_index(part, note["index_checksum"]):
                     entries = block["entry"].copy()
@@ -189,6 +207,7 @@ class EntryBuilder:
                 last_tokens.update(note["last_tokens"])
                 place_was_read |= note["place_was_read"]
         if not tally.examples:
+            (self.folder / FAILED).touch()
             raise tally.nothing_to_learn(self.source.name, self.encoding.max_seq_len)
         summary = {
             "source": self.source.name,
@@ -212,11 +231,12 @@ class EntryBuilder:
                 note_progress()
         if found != expected:
             os.unlink(self.folder / f"part-{part}")
-            raise _DamagedPartError
+            raise _DamagedPartError(part)
 
 
 class _DamagedPartError(Exception):
-    pass
+    def __init__(self, part: int) -> None:
+        self.part = part
 
 
 @dataclass

@@ -26,10 +26,11 @@ class FileVersion(NamedTuple):
     digest: str
     stamp: tuple[int, int, int]
     """Size, mtime and ctime. They also show a change that was undone again."""
-    is_remembered: bool
+    is_settled: bool
+    """Whether any write after the hashing would change the stamp."""
 
     def is_current(self, path: Path) -> bool:
-        return _stamp(path.stat()) == self.stamp and (self.is_remembered or _hash_file(path) == self.digest)
+        return _stamp(path.stat()) == self.stamp and (self.is_settled or _hash_file(path) == self.digest)
 
 
 def read_versions(paths: list[Path], cache: Path, only_ends: bool = False) -> list[FileVersion]:
@@ -69,7 +70,7 @@ def _batches(costs: list[int]) -> Iterator[range]:
 def _hash_together(
     paths: list[Path], batches: dict[str, range], digest: Callable[[Path], str], notes: Path, settled_at: float
 ) -> dict[int, str]:
-    """The digests of the batches' files, by their place in `paths`. Some are missing if `notes` cannot be written."""
+    """The digests of the batches' files, by their place in `paths`. Their stamps have settled, and so vouch for them."""
     names = list(batches)
     digests: dict[int, str] = {}
 
@@ -84,11 +85,14 @@ def _hash_together(
             if (wait := settled_at - time.time()) > 0:
                 time.sleep(wait)
             digests.update(found := {at: digest(paths[at]) for at in batches[names[number]]})
-            write_sealed(notes / names[number], {"digests": list(found.values())})
+            with suppress(OSError):
+                write_sealed(notes / names[number], {"digests": list(found.values())})
             yield number
 
-    with suppress(OSError):
+    try:
         SharedWork(notes, "hashing the data").run(names, recall, hash_batches)
+    except OSError:  # The cache may be read-only, or `notes` another user's.
+        list(hash_batches(number for number in range(len(names)) if not recall(number)))
     return digests
 
 

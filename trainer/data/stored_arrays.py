@@ -20,6 +20,7 @@ from trainer.console import ON_ANY_RANK
 from trainer.data.decoding import warn_once
 from trainer.data.sealed import discard, read_sealed, write_sealed
 from trainer.data.shared_work import SharedWork
+from trainer.errors import UserError
 from trainer.progress import note_progress
 
 logger = logging.getLogger("surefoot")
@@ -94,7 +95,11 @@ class _Folder:
     def read(self, name: str, page: int) -> bytes:
         with suppress(OSError, ValueError):
             return self._read(name, page)
-        self._open_or_build(lambda: self._read(name, page))
+        try:
+            self._open_or_build(lambda: self._read(name, page))
+        except OSError as error:
+            problem = f"{self.path} is damaged, and cannot be written again: {error.strerror or error}."
+            raise UserError(f"{problem} Delete it, or set another data.cache_dir.") from error
         return self._read(name, page)
 
     def _read(self, name: str, page: int) -> bytes:

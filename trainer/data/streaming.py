@@ -51,11 +51,15 @@ class Stream:
         if sources[0].weight is None:
             sources = [Source(self.name, [file for source in sources for file in source.files], 1.0)]
         self.sources = sources
-        self.shares = [self._share(number) for number in range(len(sources))] if self.data.shard_files else None
+        self.shares = [self._share(args, number) for number in range(len(sources))] if self.data.shard_files else None
         logger.info(f"{self.name}: streaming {sum(len(s.files) for s in sources):,} files in {self.data.lanes} lanes")
 
-    def _share(self, source: int) -> LaneShares:
-        sizes = [file.size() for file in self.sources[source].files]
+    def _share(self, args: Recipe, source: int) -> LaneShares:
+        files = self.sources[source].files
+        if len(files) > 1 and (unsized := [file.name for file in files if not file.stored_in()]):
+            problem = f"divides the data by its bytes on disk, and {unsized[0]} has none, so some rows would repeat."
+            raise args.error("data.shard_files", f"{problem} Name files of rows instead, or set this to false.")
+        sizes = [file.size() for file in files]
         order = permutation(len(sizes), self.seed, "shares", source).tolist()
         return LaneShares(sizes, order if self.data.shuffle else range(len(sizes)), self.data.lanes)
 
