@@ -70,7 +70,7 @@ def _batches(costs: list[int]) -> Iterator[range]:
 def _hash_together(
     paths: list[Path], batches: dict[str, range], digest: Callable[[Path], str], notes: Path, settled_at: float
 ) -> dict[int, str]:
-    """The digests of the batches' files, by their place in `paths`. Their stamps have settled, and so vouch for them."""
+    """The digests of the batches' files, by their place in `paths`. They are taken once the stamps have settled."""
     names = list(batches)
     digests: dict[int, str] = {}
 
