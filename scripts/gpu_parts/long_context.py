@@ -1,6 +1,7 @@
 """The planned figures of configs/long_context.yaml, against real steps with random weights."""
 
 import argparse
+import importlib
 import json
 import math
 import tempfile
@@ -85,9 +86,7 @@ def _measure(claim: Claim, model: str, simulate: bool, folder: Path) -> dict[str
         tiles.LONG_SEQUENCE["cuda"], tiles.TILE["cuda"] = 128, 64
     plan = estimate(args, 1, card)  # It forks, so before this process has touched the GPU.
     if simulate:
-        from tests import simulated_device
-
-        simulated_device.install()
+        importlib.import_module("tests.simulated_device").install()
     device = claim_device()
     gpu = torch.get_device_module(device)
     total = gpu.get_device_properties(device).total_memory
