@@ -1,12 +1,13 @@
 """`release1/` is a run as release 1 stored it, on rows that it misread. It is never edited."""
 
+import json
 import re
 import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.runs import events, lines, records
+from tests.runs import At, events, lines, recipe, records, train
 from trainer.cli.main import main
 
 
@@ -51,3 +52,17 @@ def test_the_setting_does_not_cover_a_later_change(resume):
     assert "Release 1" not in message
     assert resume(settings[0], "data.changed_at_step=4")[0] == 0
     assert lines("run/metrics.jsonl")[-1]["step"] == 6
+
+
+def test_a_stream_goes_on_at_the_same_line_of_a_file_whose_rows_have_other_lengths(tmp_path):
+    def run(padding, **changes):
+        rows = (json.dumps({"input_ids": [3, 4 + number], "note": " " * padding}) + "\n" for number in range(24))
+        (tmp_path / "rows.jsonl").write_text("".join(rows))
+        stream = dict(data__streaming=True, data__lanes=1, data__window=4, data__shuffle=False, train__max_steps=4)
+        train(recipe(tmp_path / "run", tmp_path / "rows.jsonl", **stream, **changes), [note])
+
+    seen = []
+    note = At("on_step_end", 3, lambda trainer: seen.extend(trainer.step.gather_origins()))
+    run(0, train__stop_after_steps=2)
+    run(7, data__changed_at_step=2)
+    assert sorted(int(origin.rpartition(":")[2]) for origin in seen) == [9, 10, 11, 12]

@@ -20,6 +20,7 @@ from trainer.checkpoint.plain import check_plain
 from trainer.config import Recipe
 from trainer.data import StepLoader
 from trainer.data.iterable.steps import IterableSteps, Place
+from trainer.data.streaming import without_offsets
 from trainer.errors import UserError
 from trainer.model.parallel_model import ParallelModel
 from trainer.parallel.dims import ParallelDims, describe
@@ -77,9 +78,10 @@ class DataState(LayoutAware):
         loader = self.loader
         loader.rewind()
         positions = checkpoint.about["data_positions"]
+        if has_other_examples := checkpoint.about["data_fingerprint"] != loader.fingerprint:
+            positions = list(map(without_offsets, positions))
         loader.load_state_dict(positions[0] | {"iterable": own} if own else positions)
         loader.commit()
-        has_other_examples = checkpoint.about["data_fingerprint"] != loader.fingerprint
         if has_other_examples and self.progress.epoch_phase == "during" and loader.is_past_the_end():
             self.progress.epoch_phase = "after"
 

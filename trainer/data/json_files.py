@@ -109,7 +109,7 @@ def _has_a_row_a_line(file: File) -> bool:
 def _read_lines(file: File, mark: Mark) -> Iterator[Record]:
     with open_lines(file) as stream:
         # A recoded file's offsets depend on the recoding, so there the mark's line is what counts.
-        number, end = (mark.line, mark.end) if stream.seekable() else (0, 0)
+        number, end = (mark.line, mark.end) if mark.end and stream.seekable() else (0, 0)
         if end:
             stream.seek(end, io.SEEK_CUR)
         while line := stream.readline(MAX_ROW_BYTES + 1):

@@ -6,6 +6,7 @@ that, and hands it out. So a lane's state is where its window began and how much
 that window again.
 """
 
+import copy
 import hashlib
 import itertools
 import json
@@ -205,6 +206,15 @@ class _Lane:
             return [[example] for example in examples]
         order, bounds = pack([example.length for example in examples], stream.encoding.max_seq_len)
         return [[examples[i] for i in order[a:b]] for a, b in itertools.pairwise(bounds)]
+
+
+def without_offsets(position: Position) -> Position:
+    """For data that has changed, in which a byte offset may lie within a row. The lanes then go by lines."""
+    position = copy.deepcopy(position)
+    for lane in position.get("lanes", {}).values():
+        for cursor in filter(None, lane["cursors"]):
+            cursor["mark"] = list(Mark(*cursor["mark"])._replace(end=0))
+    return position
 
 
 class StreamedSteps:
