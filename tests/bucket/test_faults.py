@@ -12,6 +12,7 @@ import pytest
 from callbacks import Callback
 from tests.bucket.conftest import run_recipe
 from tests.bucket.outcome import assert_same_run, copy_of
+from tests.run.test_stopping import chaos
 from tests.runs import At, events, train
 from trainer import BaseTrainer, UserError
 from trainer.errors import DiskError
@@ -180,3 +181,8 @@ def test_a_live_job_keeps_its_run_and_a_silent_one_loses_it_for_good(store, unbr
         train(run_recipe(url), [At("on_step_begin", 3, rival)])
     assert {name: store.get(name) for name in store.names()} == left
     assert_same_run(store, unbroken)
+
+
+@pytest.mark.slow
+def test_a_killed_run_whose_disk_is_wiped_waits_for_its_lease_and_ends_as_an_unbroken_one(tmp_path):
+    assert "1 kills" in chaos(tmp_path / "chaos", "--bucket", "--kills", "1", "--start", "fork")
