@@ -121,7 +121,8 @@ def is_simulated(value):
 
 def on_host(tensor):
     """The same memory as a CPU tensor."""
-    return _over(tensor.untyped_storage().host, tensor, torch.empty(0, dtype=tensor.dtype, device=HOST))
+    alias = _over(tensor.untyped_storage().host, tensor, torch.empty(0, dtype=tensor.dtype, device=HOST))
+    return alias.conj() if tensor.is_conj() else alias  # as in the backward pass of a complex rotary embedding
 
 
 def on_device(tensor):

@@ -32,8 +32,10 @@ pytestmark = pytest.mark.gpu
 MONITORS = dict(
     logging__report_throughput=True, memory_monitor__enabled=True, telemetry__enabled=True, moe_monitor__enabled=True
 )
+EVEN = dict(train__global_batch_size=4, train__max_steps=3)
+"""Or a last step with one target, and five times the others' gradient, would decide the comparison in bf16."""
 CASES = {
-    "dense": ("qwen3", {}),
+    "dense": ("qwen3", EVEN),
     "small_passes": ("tied", dict(train__micro_batch_size=1, train__activation_checkpointing=True)),
     "windows_and_capped_logits": ("capped", {}),
     "packing": ("tied", dict(data__packing=True, train__global_batch_size=1)),
@@ -42,17 +44,16 @@ CASES = {
     "monitors": ("all_experts", MONITORS),
     "padded": ("padded", {}),
 }
-EVEN = dict(train__global_batch_size=4, train__max_steps=3)
-"""Or a last step with one target, and five times the others' gradient, would decide the comparison in bf16."""
 COMPILED = {
     "compile": ("qwen3", dict(EVEN, train__compile=True)),
     # Compiled blocks run transformers' own norms and rotary, which round more often in bf16 than the fused ones.
     "unfused": ("qwen3", dict(EVEN, model__fast_path=False)),
 }
+UNEVEN = {"uneven": ("qwen3", {})}
 
 
 def builder(home, case):
-    model, settings = (CASES | COMPILED)[case]
+    model, settings = (CASES | COMPILED | UNEVEN)[case]
 
     def build(run, callbacks, **changes):
         args = make_recipe(home, run, model, "", data__eval=home / "rows.jsonl", **settings | changes)
@@ -67,11 +68,11 @@ def run_case(home, case):
 
 
 def run_cases(home):
-    return each_apart({case: functools.partial(run_case, home, case) for case in CASES})
+    return each_apart({case: functools.partial(run_case, home, case) for case in CASES | UNEVEN})
 
 
 def run_on_cpu(home):
-    return {case: plain_runs(builder(home, case), f"{case}-cpu") for case in CASES}
+    return {case: plain_runs(builder(home, case), f"{case}-cpu") for case in CASES | UNEVEN}
 
 
 @pytest.fixture(scope="module")
@@ -89,10 +90,12 @@ def gpu(home):
     return on_gpu(1, run_cases, home)[0]
 
 
-def test_fp32_matches_a_plain_loop(gpu, home):
+def test_uneven_steps_match_a_plain_loop_in_fp32_and_resume_exactly(gpu, cpu, home):
     expected = reference(home / "qwen3")
     figures = [{name: record[name] for name in ("loss", "grad_norm")} for record in expected["records"]]
-    assert_same_run(gpu["dense"]["fp32"], expected | {"records": figures})
+    assert_same_run(gpu["uneven"]["fp32"], expected | {"records": figures})
+    assert_same_in_fp32(gpu["uneven"], cpu["uneven"])
+    assert_resumed_exactly(gpu["uneven"])
 
 
 @pytest.mark.parametrize("case", CASES)
