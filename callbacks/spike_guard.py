@@ -24,6 +24,8 @@ class SpikeGuard(Callback):
         # A policy's loss is noise around 0, so that any value may be many times the recent ones.
         reason = self._judge("loss", loss, math.inf if self.trainer.has_rollout else config.loss_factor)
         reason = reason or self._judge("grad_norm", grad_norm, config.grad_norm_factor)
+        if not reason and not self.trainer.step.has_signal:
+            return  # Beside the gradient of its KL term alone, every step that teaches something would be a spike.
         self.in_a_row = self.in_a_row + 1 if reason else 0
         if not reason:
             for name, value in (("loss", loss), ("grad_norm", grad_norm)):

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from callbacks import Callback
 from tests.generation.inputs import END, GRPO, HERE, byte_sum, greedy_ids, length, trainer_for
-from tests.runs import PLAIN_SGD, events, lines
+from tests.runs import PLAIN_SGD, At, assert_identical, events, lines, weights_of
 from tests.tasks.inputs import new_tokenizer, write_jsonl
 from trainer import UserError
 from trainer.data import IGNORE
@@ -244,6 +244,36 @@ def test_the_spike_guard_takes_no_loss_near_zero_for_a_yardstick(home, tmp_path)
     trainer_for(tmp_path, home, **GRPO, **guard, task__beta=1.0, generation__min_new_tokens=6).train()
     losses = [record["loss"] for record in lines(tmp_path / "metrics.jsonl")]
     assert abs(losses[0]) < 1e-6 < losses[1] and not events(tmp_path, "skip")
+
+
+def in_some_steps(completion_ids, trainer_state, **columns):
+    has_signal = trainer_state.global_step + 1 in (4, 7, 10)
+    return [has_signal * each for each in byte_sum(completion_ids, [0] * len(completion_ids))]
+
+
+SPARSE = dict(task__rewards={"sum": f"{OWN}:in_some_steps"}, task__reward_weights={}, task__beta=0.04)
+SPARSE |= dict(optimizer__lr=1e-4, optimizer__weight_decay=0.1, train__max_steps=10)
+GUARD = dict(spike_guard__enabled=True, spike_guard__min_steps=1, spike_guard__window=2)
+
+
+def test_the_spike_guard_takes_no_step_without_signal_for_a_yardstick(home, tmp_path):
+    guarded = trainer_for(tmp_path / "guarded", home, **GRPO | SPARSE | GUARD)
+    guarded.train()
+    norms = [record["grad_norm"] for record in lines(tmp_path / "guarded/metrics.jsonl")]
+    assert 0 < 10 * max(norms[1:3]) < norms[3] and 0 < 10 * max(norms[4:6]) < norms[6]  # The KL term pulls a little.
+    assert not events(tmp_path / "guarded", "skip")
+    (plain := trainer_for(tmp_path / "plain", home, **GRPO | SPARSE)).train()
+    assert_identical(weights_of(guarded), weights_of(plain))
+
+
+def test_steps_without_signal_do_not_break_a_row_of_spikes(home, tmp_path):
+    def blow_up(trainer):
+        trainer.advantages = lambda rewards: [1e4 * each for each in type(trainer).advantages(trainer, rewards)]
+
+    own = GRPO | SPARSE | GUARD | dict(spike_guard__max_in_a_row=1)
+    with pytest.raises(FloatingPointError, match="2 steps in a row were spikes"):
+        trainer_for(tmp_path, home, callbacks=[At("on_step_end", 4, blow_up)], **own).train()
+    assert [each["step"] for each in events(tmp_path, "skip")] == [7]
 
 
 REWARD_FILE = """

@@ -70,6 +70,7 @@ class LocalBatch:
     rolled_out: list[Example] | None = None
     """The examples, if a rollout has made them."""
     rollout_time: float = 0.0
+    has_signal: bool = True
 
     def pin_memory(self) -> "LocalBatch":
         return replace(self, micro_batches=pin(self.micro_batches))

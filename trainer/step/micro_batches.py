@@ -81,6 +81,8 @@ class Step:
         """Seconds in which its prompts were turned into examples."""
         self.rolled_out = local_batch.rolled_out
         """This rank's examples, if a rollout has made them."""
+        self.has_signal = local_batch.has_signal
+        """False if each example of a rollout, on all ranks, has an `advantage` of 0."""
         self.ends_epoch = local_batch.ends_epoch
         self.micro_batches = local_batch.micro_batches
         self.lengths = local_batch.lengths

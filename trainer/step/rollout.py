@@ -59,6 +59,7 @@ def roll_out(
         dummy_example=dummy,
         rolled_out=examples,
         rollout_time=time.perf_counter() - began,
+        has_signal=any(np.any(each.fields.get("advantage", 1)) for group in groups for each in group),
     )
 
 
