@@ -1,7 +1,9 @@
 """A local copy of what lies under a URL. Large files stay in the bucket, behind pointers."""
 
+import fcntl
 import functools
 import itertools
+import os
 import re
 import shutil
 import tempfile
@@ -19,6 +21,7 @@ from trainer.storage.ownership import ABOUT
 from trainer.urls import clean_url, is_bucket_url, stand_in
 
 LEASE = ".surefoot.lease"
+COPIES = "surefoot-copies-"
 ALWAYS_COPIED = (ABOUT, "config.yaml")
 OF_ONE_RANK = re.compile(r"__\d+_\d+\.distcp|rank_\d+\.pt")
 NEVER_COPIED = re.compile(r"profiler/.*|.*\.distcp")
@@ -109,4 +112,23 @@ def _downloader(bucket: Bucket, objects: dict[str, Object], folder: Path) -> Cal
 
 @functools.cache
 def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="surefoot-copies-", ignore_cleanup_errors=True)
+    """It is locked before anything is put in. So one that is filled and not locked is a killed process's, and goes."""
+    for other in Path(tempfile.gettempdir()).glob(f"{COPIES}*"):
+        with suppress(OSError):
+            if any(other.iterdir()):
+                os.close(_lock(other))
+                atomic.discard_copy(other)
+    own = tempfile.TemporaryDirectory(prefix=COPIES, ignore_cleanup_errors=True)
+    with suppress(OSError):  # Where there are no locks, nothing is cleared away either.
+        _lock(Path(own.name))
+    return own
+
+
+def _lock(folder: Path) -> int:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
