@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from trainer.checkpoint.provenance import Provenance
+from trainer.export.rounding import RoundingLoss
 from trainer.export.shards import ShardWriter
 from trainer.export.target import ExportTarget
 from trainer.model.adapter import LoraLayer
@@ -65,6 +66,7 @@ def _write_weights(model: ParallelModel, writer: ShardWriter, adapt: StateDictAd
     packings = {id(packed): packing for packed, packing in packed_weights(module)}
     chosen, dtype = _chosen_dtype(model), export_dtype(model)
     carried = world.run_on_rank0(lambda: set(layout.carried))
+    rounding = RoundingLoss()
 
     def write(gathered: dict[str, tuple[Tensor, LoraLayer | None]], rank: int) -> None:
         if rank != world.rank:
@@ -81,6 +83,8 @@ def _write_weights(model: ParallelModel, writer: ShardWriter, adapt: StateDictAd
             kept = None if chosen else layout.dtypes.get(name)
             is_weight = isinstance(tensors[name], nn.Parameter) and value.is_floating_point()
             block[name] = value.to(_weight_dtype(module, name, kept, dtype) if is_weight else kept or value.dtype)
+            if is_weight and not is_adapter:
+                rounding.add(value, block[name].dtype)
         if not is_adapter:
             block = adapt(block) if adapt else block
             block = layout.to_stored(module, block) if isinstance(module, PreTrainedModel) else block
@@ -103,6 +107,7 @@ def _write_weights(model: ParallelModel, writer: ShardWriter, adapt: StateDictAd
             gathered = {name: (full_tensor(tensors[name]), lora.gather(name) if lora else None) for name in names}
             world.run_on_all_ranks(functools.partial(write, gathered, rank))
     world.run_on_rank0(add_carried)
+    rounding.warn_if_large(world)
 
 
 def adapter_of(model: ParallelModel) -> Lora | None:
