@@ -2,6 +2,8 @@
 
     python scripts/sweep_models.py [TYPE ...] [--results FILE]
 
+Each is tried in fp32, in bf16 and with LoRA.
+
 It prints a line for each type and then the manual's table, and exits with 1 if any type differs or crashes.
 """
 
@@ -40,6 +42,8 @@ def judge(model_type: str) -> tuple[str, str]:
         try:
             with mock.patch.object(logging.getLogger("surefoot"), "warning") as warning:
                 published.try_type(model_type, source, Path(folder))
+            published.try_type_in_bf16(model_type, source, Path(folder))
+            published.try_type_with_lora(model_type, source, Path(folder))
         except UserError as error:
             return "refused", one_line(error)
         except AssertionError as error:

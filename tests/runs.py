@@ -97,7 +97,7 @@ def assert_identical(ours, theirs):
 def summed_loss(model, row):
     """Of one example alone, from the model's own logits."""
     logits = model(torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1]
-    return torch.nn.functional.cross_entropy(logits, torch.tensor(row["labels"][1:]), reduction="sum")
+    return torch.nn.functional.cross_entropy(logits.float(), torch.tensor(row["labels"][1:]), reduction="sum")
 
 
 def count_labels(rows):

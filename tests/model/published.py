@@ -1,6 +1,6 @@
-"""A tiny checkpoint of any of transformers' model types, in the layout in which it is published, and its trial.
+"""A tiny checkpoint of any of transformers' model types, in the layout in which it is published, and its trials.
 
-`scripts/sweep_models.py` runs `try_type` on every type, and the tests on the most used ones.
+`scripts/sweep_models.py` runs the trials on every type, and the tests on the most used ones.
 """
 
 import copy
@@ -8,6 +8,7 @@ import json
 import re
 from pathlib import Path
 
+import peft
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -32,7 +33,7 @@ NOT_CAUSAL = "sees the tokens that it is to predict"
 
 # The most that a setting may be, by its name.
 LIMITS = {
-    r"(text_|encoder_|decoder_)?vocab_size(_per_layer_input)?|vocabulary_size|codebook_size": VOCABULARY,
+    r"(text_|encoder_|decoder_|unpadded_)?vocab_size(_per_layer_input)?|vocabulary_size|codebook_size": VOCABULARY,
     r".*(intermediate_size|intermediate_dim|ffn_dim|ffn_hidden_size|mlp_dim).*|n_inner|d?_?ff|d_inner": 32,
     r"projector_(in|out)put_dim|vision_output_dim|projection_dim|position_embedding_size": 32,
     r"(q|kv|o)_lora_rank|hidden_size_per_layer_input|laurel_rank|(mamba_d_|ssm_)state(_size)?|state_size": 8,
@@ -103,8 +104,53 @@ def try_type(model_type, source, work):
     assert _is_causal(model), NOT_CAUSAL
 
 
-def load(model_type, folder):
-    return auto_class(model_type).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+def try_type_in_bf16(model_type, source, work, **changes):
+    """One step. The model's code must see each weight in the type that transformers gives it in bf16."""
+    rows = write_rows(work / "rows.jsonl", count=2, longest=24)
+    changes |= dict(train__global_batch_size=2, data__max_seq_len=24, train__precision="bf16", optimizer__lr=0.0)
+    trainer = BaseTrainer(recipe(work / "bf16", work / "rows.jsonl", source, **changes))
+    seen = watch_types(trainer.model)
+    trainer.train()
+
+    model = load(model_type, source, torch.bfloat16).train()
+    expected = {name: weight.dtype for name, weight in model.named_parameters(remove_duplicate=False)}
+    seen = {name.replace(".base_layer", ""): dtype for name, dtype in seen.items() if ".lora_" not in name}
+    wrong = {name: dtype for name, dtype in seen.items() if dtype != expected[name]}
+    assert seen and not wrong, f"{len(wrong)} weights have another type, such as {next(iter(wrong.items()), None)}"
+    loss = sum(summed_loss(model, row) for row in rows) / count_labels(rows)
+    torch.testing.assert_close(records(work / "bf16")[0]["loss"], loss.item(), atol=0, rtol=0.01)
+
+
+def try_type_with_lora(model_type, source, work):
+    """Two steps with the default targets. peft must give the second one's loss with the first one's adapter."""
+    rows = write_rows(work / "rows.jsonl", count=4, longest=24)
+    changes = dict(PLAIN_SGD, train__global_batch_size=2, checkpoint__hf_steps=1, data__max_seq_len=24, model__lora={})
+    changes |= dict(optimizer__name="adamw", optimizer__lr=0.01)
+    BaseTrainer(recipe(work / "lora", work / "rows.jsonl", source, **changes)).train()
+
+    model = load(model_type, source).train()
+    before = sum(summed_loss(model, row) for row in rows[2:]).item() / count_labels(rows[2:])
+    model = peft.PeftModel.from_pretrained(model, work / "lora/hf/step_1").get_base_model().train()
+    after = sum(summed_loss(model, row) for row in rows[2:]).item() / count_labels(rows[2:])
+    assert after != before, "the adapter changes nothing"
+    torch.testing.assert_close(records(work / "lora")[1]["loss"], after, atol=1e-4, rtol=1e-4)
+
+
+def watch_types(model):
+    """By name, the type that each weight had when its module last ran."""
+    seen = {}
+    for path, module in model.named_modules():
+
+        def note(module, _, path=path):
+            seen.update({name: weight.dtype for name, weight in module.named_parameters(path, recurse=False)})
+
+        if module._parameters:
+            module.register_forward_pre_hook(note)
+    return seen
+
+
+def load(model_type, folder, dtype=torch.float32):
+    return auto_class(model_type).from_pretrained(folder, dtype=dtype, attn_implementation="eager")
 
 
 def assert_same_checkpoint(export, source):

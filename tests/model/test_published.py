@@ -11,7 +11,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from tests.architectures import build
-from tests.model.published import MOST_USED, assert_same_checkpoint, load, save_published, try_type
+from tests.model.published import MOST_USED, assert_same_checkpoint, load, save_published, try_type, try_type_with_lora
 from tests.ranks import run_on_ranks
 from tests.runs import PLAIN_SGD, count_labels, exported, recipe, records, save_model, summed_loss, train
 from tests.tasks.inputs import new_tokenizer, save_encoder, save_vision_model, write_jsonl
@@ -37,6 +37,12 @@ def published(tmp_path_factory):
 )
 def test_a_type_matches_a_plain_loop_and_comes_back_whole(name, published, tmp_path):
     try_type(name, published(name), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["deepseek_v4", "llama4"])
+def test_default_lora_leaves_out_a_subclass_of_linear_that_is_no_plain_product(name, published, tmp_path):
+    try_type_with_lora(name, published(name), tmp_path)
 
 
 def test_a_source_without_weights_or_with_another_models_is_an_error(make, published, tmp_path):

@@ -2,8 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
 from trainer.model.compute_copies import ComputeCopies
-from trainer.model.precision import Precision, has_own_code, language_model_weights
+from trainer.model.native_types import NarrowTable
+from trainer.model.precision import Precision, has_own_code
 
 ACTIVATIONS = re.compile(r"^(pixel_values|input_features|encoder_outputs)|(_embeds|hidden_states|attention_mask)$")
 """A language model's arguments that go straight into its bf16 layers. Labels, times and the like are never cast."""
@@ -37,16 +39,20 @@ class Autocast:
 
     def attach(self, model: nn.Module, precision: Precision) -> None:
         parts: list[nn.Module] = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
-        hooks = dict.fromkeys(parts, self._enter)
+        hooks: dict[nn.Module, Callable[..., Arguments]] = dict.fromkeys(parts, self._enter)
         hooks[model] = self._enter_model
         if precision.language_models and model not in precision.language_models:
             hooks |= dict.fromkeys(model.children(), self._enter)  # A head may be called apart, on bf16 states.
+        narrow = {weight for name, weight in model.named_parameters() if name in self.narrow}
         for language_model in precision.language_models:
             enter = self._enter_own_language_model if has_own_code(language_model) else self._enter_language_model
-            hooks |= {each: enter for each in language_model.modules() if each in hooks}
+            for each in filter(hooks.__contains__, language_model.modules()):
+                hooks[each] = partial(enter, {name for name, weight in each.named_parameters() if weight in narrow})
         for module, hook in hooks.items():
             module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
             module.register_forward_hook(self._leave, always_call=True)
+        for module, key in precision.tables:
+            NarrowTable(module, key, self.dtype)
 
     @contextmanager
     def switched_on(self, device: torch.device) -> Iterator[None]:
@@ -81,9 +87,9 @@ class Autocast:
 
     @torch.compiler.disable
     def _enter_own_language_model(
-        self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+        self, narrow: set[str], module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> Arguments:
-        """One with the user's code in it, which may need autocast."""
+        """One with the user's code in it, which may need autocast. `narrow` has the names that `module` uses."""
         self._enter(module, args, kwargs)
         if self._in_language_model:
             return args, kwargs
@@ -91,17 +97,17 @@ class Autocast:
         self._in_language_model = True
         call.callback(setattr, self, "_in_language_model", False)
         if self.copies is None:
-            call.enter_context(ComputeCopies(module, self.dtype, language_model_weights(module)).standing_in())
+            call.enter_context(ComputeCopies(module, self.dtype, narrow).standing_in())
         names = [*inspect.signature(module.forward).parameters, *[""] * len(args)] if args else []
         args = tuple(self._cast(name, value) for name, value in zip(names, args, strict=False))
         return args, {name: self._cast(name, value) for name, value in kwargs.items()}
 
     @torch.compiler.disable
     def _enter_language_model(
-        self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+        self, narrow: set[str], module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> Arguments:
         is_outermost = not self._in_language_model
-        args, kwargs = self._enter_own_language_model(module, args, kwargs)
+        args, kwargs = self._enter_own_language_model(narrow, module, args, kwargs)
         if is_outermost:
             tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
             is_mixed = any(each.is_floating_point() and each.dtype != self.dtype for each in tensors)

@@ -1,6 +1,7 @@
 """What `model.lora.target_modules` names: linear layers, and stacks of experts."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -109,7 +110,8 @@ def _suits(model: nn.Module, name: str) -> bool:
     import peft
     from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 
-    if "Router" in type(model.get_submodule(name)).__name__:  # it returns its choices, not a product to add to
+    # A router returns its choices, and DeepSeek V4's grouped layer a product for each group: neither can be added to.
+    if re.search("Router|GroupedLinear", type(model.get_submodule(name)).__name__):
         return False
     try:
         _check_lora_target_modules_mamba(peft.LoraConfig(), model, name.rpartition(".")[2])  # their kernels bypass some

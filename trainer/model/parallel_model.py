@@ -95,7 +95,7 @@ class ParallelModel:
         if not self.trained:
             args = replace(args, train=replace(args.train, activation_checkpointing=False))
         self.dtype = dtype
-        self.precision = plan_precision(module, dtype)
+        self.precision = plan_precision(module, dtype, self.unreached)
         if self.trained:
             self.single_values.attach(module)
         idle = set(self.unreached)

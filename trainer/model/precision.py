@@ -1,10 +1,10 @@
 """Which weights are held, and which are computed with, in bf16.
 
 Any module runs under `torch.autocast` with fp32 weights. transformers' language models are written to run wholly in
-bf16, which is faster and smaller, so they do.
+bf16, but for a few weights that they name. That is faster and smaller, so they do.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trainer.device import Rank, device_kind, has_fast_bf16
 from trainer.forward import CausalForward
+from trainer.model.native_types import NativeTypes
 
 # On a CPU, the casts of a smaller model cost more than its bf16 matrix products save.
 SMALLEST_BF16_MODEL_ON_CPU = 5_000_000
@@ -35,17 +36,20 @@ class Precision:
     """One model's. Weights go by their names, which sharding does not change."""
 
     dtype: torch.dtype = torch.float32
-    language_models: list[nn.Module] = field(default_factory=list)
-    """They run wholly in `dtype`."""
+    language_models: list[PreTrainedModel] = field(default_factory=list)
+    """They run in `dtype`, without autocast."""
     computed_narrow: set[str] = field(default_factory=set)
     """The model's code sees these in `dtype`, and all others in fp32."""
     stored_narrow: set[str] = field(default_factory=set)
     """Those of them that need no fp32 master until they are trained."""
     editable: set[str] = field(default_factory=set)
     """Those that the user's own forward pass may write to, as it does to a moving average."""
+    tables: list[tuple[nn.Module, str]] = field(default_factory=list)
+    """Buffers that their modules see in `dtype`."""
 
 
-def plan_precision(model: nn.Module, dtype: torch.dtype) -> Precision:
+def plan_precision(model: nn.Module, dtype: torch.dtype, unreached: Collection[torch.Tensor] = ()) -> Precision:
+    """No batch passes through the `unreached` weights."""
     parts = list(_transformers_models(model))
     mirrored = _mirrored(parts)
     weights = {name: weight for name, weight in model.named_parameters() if weight.is_floating_point()}
@@ -54,18 +58,21 @@ def plan_precision(model: nn.Module, dtype: torch.dtype) -> Precision:
     if dtype == torch.float32:
         return Precision(editable=editable)
     language_models = list(_language_models(model, mirrored))
-    narrow = {weight for each in language_models for weight in language_model_weights(each).values()}
+    narrow = {weight for each in language_models for weight in _language_model_weights(each)}
     may_average = {weight for part in mirrored for weight in part.parameters()}
     rounded_anyway = {weight for part in parts for weight in _cast_by_autocast(part)} - may_average
     for weight in weights.values():
         if not weight.requires_grad and (weight in rounded_anyway or weight.dtype == dtype):
             narrow.add(weight)
+    native = [NativeTypes(each, dtype) for each in language_models]
+    narrow -= {weight for each in native for weight in each.wide} - set(unreached)
+    tables = [table for each in native for table in each.tables]
     computed = {name for name, weight in weights.items() if weight in narrow}
     stored = {name for name in computed if not weights[name].requires_grad and weights[name] not in may_average}
-    return Precision(dtype, language_models, computed, stored, editable - computed)
+    return Precision(dtype, language_models, computed, stored, editable - computed, tables)
 
 
-def language_model_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+def _language_model_weights(model: nn.Module) -> set[nn.Parameter]:
     """All but BatchNorm's, whose kernels refuse bf16 weights beside fp32 statistics, and DoRA's magnitudes.
 
     Those are divided by nearly equal norms, so that rounding them would undo what they learn.
@@ -73,7 +80,7 @@ def language_model_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     norms = (module for module in model.modules() if isinstance(module, nn.modules.batchnorm._NormBase))
     wide = {weight for module in norms for weight in module.parameters()}
     wide |= {weight for name, weight in model.named_parameters() if ".lora_magnitude_vector." in name}
-    return {name: each for name, each in model.named_parameters() if each.is_floating_point() and each not in wide}
+    return {each for each in model.parameters() if each.is_floating_point()} - wide
 
 
 def has_own_code(model: nn.Module) -> bool:
@@ -105,7 +112,7 @@ def _mirrored(parts: list[PreTrainedModel]) -> set[nn.Module]:
     return found
 
 
-def _language_models(module: nn.Module, mirrored: set[nn.Module]) -> Iterator[nn.Module]:
+def _language_models(module: nn.Module, mirrored: set[nn.Module]) -> Iterator[PreTrainedModel]:
     if isinstance(module, PreTrainedModel):
         if any(forward.inner is module for forward in CausalForward.within(module)):  # The fast path needs it.
             yield module
