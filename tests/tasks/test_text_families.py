@@ -104,7 +104,7 @@ def plain(home, results):
         for key, parameter in model.named_parameters():
             if key.startswith("classifier") or "lora_A" in key:
                 parameter.data = results[1][name, "start"][key].clone()
-            if name == "marian" and "embed_positions" in key:  # fixed sinusoids, which `from_pretrained` unfreezes
+            if "marian" in name and "embed_positions" in key:  # fixed sinusoids, which `from_pretrained` unfreezes
                 parameter.requires_grad_(False)
         rows, held_out = results[1].get((name, "masks")) or [list(plain_inputs(home, name))] * 2
 

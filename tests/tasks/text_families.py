@@ -60,6 +60,7 @@ CASES = {
     "bart": Case("seq2seq", "bart", BART_DROPOUT | LAYERDROP),
     "mbart": Case("seq2seq", "mbart", BART_DROPOUT),
     "marian": Case("seq2seq", "marian", BART_DROPOUT),
+    "marian_lora": Case("seq2seq", "marian", BART_DROPOUT, LORA),
     "m2m": Case("seq2seq", "m2m", BART_DROPOUT),
     "bert": Case("masked_lm", "masked_bert", BERT_DROPOUT, RECOMPUTE),
     "roberta_lora": Case("masked_lm", "roberta", BERT_DROPOUT, LORA),

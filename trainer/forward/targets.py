@@ -63,9 +63,9 @@ def _call(model: nn.Module, path: _Path, batch: Batch) -> Tensor:
         output = model(**inputs)
         return pick(getattr(output, "logits", output))
     if model.config.is_encoder_decoder and "decoder_input_ids" not in inputs:
-        if path.shifts:
+        if path.shifts or model.config.model_type == "fsmt":  # Given labels, FSMT would shift its source instead.
             shift = cast(Callable[..., Tensor], model.prepare_decoder_input_ids_from_labels)
-            inputs["decoder_input_ids"] = shift(labels=batch["labels"])
+            inputs["decoder_input_ids"] = shift(labels=batch["labels"].clone())  # FSMT's edits them.
         else:
             inputs["labels"] = batch["labels"]
     if "use_cache" in inspect.signature(model.forward).parameters:  # A recomputed block would add its keys twice.

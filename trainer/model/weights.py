@@ -297,6 +297,8 @@ class InitialWeights:
 
     def _report(self, part: Part, new: list[str]) -> None:
         logger.info(part.describe(new))
+        computed = part.meta_model._keys_to_ignore_on_save or ()  # such as Marian's sinusoids, which no file has
+        new = [name for name in new if name not in computed]
         if new and not self.origin.restoring:
             logger.warning(f"{part.name} has no weights for {some(new)}. They start from random values.")
         self.random |= {name: part.tensor(name) for name in new if isinstance(part.tensor(name), nn.Parameter)}
