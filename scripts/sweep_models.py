@@ -25,7 +25,7 @@ from trainer import UserError
 sys.path.insert(0, str(Path(__file__).parent.parent))
 published = importlib.import_module("tests.model.published")
 
-VERDICTS = ("passes", "warned", "refused", "differs", "crashes", "not built")
+VERDICTS = ("passes", "warned", "needs merging", "refused", "differs", "crashes", "not built")
 
 
 def judge(model_type: str) -> tuple[str, str]:
@@ -47,6 +47,8 @@ def judge(model_type: str) -> tuple[str, str]:
         except UserError as error:
             return "refused", one_line(error)
         except AssertionError as error:
+            if str(error) == published.NOT_FOR_PEFT:
+                return "needs merging", one_line(error)
             is_told = str(error) == published.NOT_CAUSAL and published.NOT_CAUSAL in str(warning.call_args_list)
             return "warned" if is_told else "differs", one_line(error)
         except Exception as error:

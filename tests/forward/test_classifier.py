@@ -22,6 +22,7 @@ MODERN = dict(BERT, model_type="modernbert", local_attention=12, global_attn_eve
 MODERN |= dict(bos_token_id=1, eos_token_id=2, cls_token_id=1, sep_token_id=2)
 BART = dict(TOKENS, model_type="bart", d_model=32, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=48)
 FUNNEL = dict(model_type="funnel", vocab_size=64, d_model=32, n_head=4, d_head=8, d_inner=48, initializer_std=0.2)
+GEMMA = dict(BERT, num_hidden_layers=1, num_key_value_heads=2, head_dim=8)
 MODELS = {
     "bert": (dict(BERT, model_type="bert"), "packed"),
     "roberta": (dict(BERT, model_type="roberta", type_vocab_size=2), "packed"),
@@ -38,6 +39,7 @@ MODELS = {
     "long_rope": (ARCHITECTURES["long_rope"], "alone"),
     "convolution": (dict(BERT, model_type="convbert", embedding_size=32), "alone"),
     "bart": (dict(BART, decoder_ffn_dim=48), "padded"),
+    "t5gemma": (dict(model_type="t5gemma", vocab_size=64, encoder=GEMMA, decoder=GEMMA), "alone"),
     "no_miniature": (dict(FUNNEL, block_sizes=[1, 1, 1]), "alone"),
 }
 

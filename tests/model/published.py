@@ -29,6 +29,7 @@ RATES = (0.0, 0.1, 0.1)
 """The first step's export must be the source, and the last one's the plain loop's."""
 MAX_PARAMETERS = 20_000_000
 VOCABULARY = 128
+NOT_FOR_PEFT = "peft does not load the adapters that it saves for this type"
 NOT_CAUSAL = "sees the tokens that it is to predict"
 
 # The most that a setting may be, by its name.
@@ -130,10 +131,17 @@ def try_type_with_lora(model_type, source, work):
 
     model = load(model_type, source).train()
     before = sum(summed_loss(model, row) for row in rows[2:]).item() / count_labels(rows[2:])
-    model = peft.PeftModel.from_pretrained(model, work / "lora/hf/step_1").get_base_model().train()
+    adapted = peft.PeftModel.from_pretrained(model, work / "lora/hf/step_1")
+    model = adapted.get_base_model().train()
     after = sum(summed_loss(model, row) for row in rows[2:]).item() / count_labels(rows[2:])
+    assert _peft_loads_its_own(adapted, work / "own"), NOT_FOR_PEFT
     assert after != before, "the adapter changes nothing"
     torch.testing.assert_close(records(work / "lora")[1]["loss"], after, atol=1e-4, rtol=1e-4)
+
+
+def _peft_loads_its_own(adapted, folder):
+    adapted.save_pretrained(folder)
+    return not adapted.load_adapter(folder, "again").missing_keys
 
 
 def watch_types(model):

@@ -1,9 +1,10 @@
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, CanineConfig, CanineModel, CanineTokenizer
 
-from tests.tasks.inputs import CLASSES, write_jsonl
-from trainer import Example, UserError
+from tests.runs import recipe
+from tests.tasks.inputs import CLASSES, SMALL, write_jsonl
+from trainer import Example, UserError, build_trainer
 from trainer.step.collate import split_by_length
 
 FAMILY = dict(trainer="sequence_classification")
@@ -90,3 +91,12 @@ def test_scores_and_lists_that_are_listed_as_classes_stay_classes_and_are_stored
     trainer = make("bert", data, **FAMILY, task__labels=names)
     named = [trainer.model.config.id2label[example["labels"]] for example in trainer.train_dataloader.examples]
     assert named == names and trainer.args.task == {"labels": names}
+
+
+def test_a_model_of_characters_has_no_vocabulary_to_check(tmp_path):
+    config = CanineConfig(**SMALL, num_hash_buckets=64, max_position_embeddings=64, hidden_dropout_prob=0.0)
+    CanineModel(config).save_pretrained(tmp_path / "canine")
+    CanineTokenizer().save_pretrained(tmp_path / "canine")
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"text": "größer 漢字", "label": label} for label in "xyxy"])
+    build_trainer(recipe(tmp_path / "run", data, tmp_path / "canine", **FAMILY, model__tokenizer=None)).train()
+    assert AutoModelForSequenceClassification.from_pretrained(tmp_path / "run/hf/latest").num_labels == 2

@@ -103,9 +103,12 @@ def _arguments(model: nn.Module, inputs: Batch) -> tuple[Batch, dict[str, bool]]
     takes = inspect.signature(model.forward).parameters
     if "token_type_ids" not in takes:  # Its tokenizer may give them all the same.
         inputs = {name: value for name, value in inputs.items() if name != "token_type_ids"}
+    if not isinstance(model, PreTrainedModel):
+        return inputs, {}
     # A recomputed block would add its keys to a cache twice.
-    caches = "use_cache" in takes or any(each.kind is each.VAR_KEYWORD for each in takes.values())
-    return inputs, {"use_cache": False} if caches and isinstance(model, PreTrainedModel) else {}
+    passes_on = any(each.kind is each.VAR_KEYWORD for each in takes.values())
+    caches = "use_cache" in takes or (passes_on and not model.config.is_encoder_decoder)  # T5Gemma sets it by itself.
+    return inputs, {"use_cache": False} if caches else {}
 
 
 def _check_mask(mask: Tensor, real: Tensor) -> None:

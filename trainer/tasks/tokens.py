@@ -40,7 +40,8 @@ def text_of(row: Row, column: str) -> str:
 
 
 def check_vocabulary(ids: Sequence[int], config: PreTrainedConfig) -> None:
-    if (largest := max(ids, default=0)) >= config.get_text_config().vocab_size:
+    size = getattr(config.get_text_config(), "vocab_size", None)  # CANINE hashes characters, and has none.
+    if size and (largest := max(ids, default=0)) >= size:
         raise RowError(f"the token id {largest} is outside the model's vocabulary. Use the model's own tokenizer.")
 
 
