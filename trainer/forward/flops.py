@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from trainer.forward.experts import expert_layers, experts_per_token
 from trainer.forward.mixers import is_mixer
+from trainer.hub.layer_configs import layer_configs
 
 # These read the same input as their siblings, so that training one asks for no gradient of another's input.
 SIDE_BY_SIDE = re.compile(r"\b(q|k|v|gate|up)_proj\b|\bin_proj_")
@@ -106,14 +107,16 @@ class FlopCounter:
             self._per_decoder_token += share * cost
 
     def _count_attention(self, module: Any, needs_gradient: bool, side: Side) -> None:
-        config, window = self._config, None
+        config, window, index = self._config, None, getattr(module, "layer_idx", None)
+        if config is not None and config.is_heterogeneous:
+            config = layer_configs(config)[index or 0]
         if isinstance(module, nn.MultiheadAttention):
             width = 2 * module.embed_dim
         elif heads := getattr(config, "num_attention_heads", None):
             size = getattr(module, "qk_head_dim", None) or getattr(module, "head_dim", None)
             size = size or getattr(module, "key_value_proj_dim", None) or getattr(config, "hidden_size", 0) // heads
             width = heads * (size + getattr(module, "v_head_dim", size))
-            kinds, index = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
+            kinds = getattr(config, "layer_types", None)
             if side == "cross":
                 window = None
             elif not kinds or (index is not None and kinds[index % len(kinds)] == "sliding_attention"):

@@ -67,6 +67,11 @@ def _build(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
             parameter.normal_(std=parameter.shape[-1] ** -0.5)
         else:
             parameter.add_(torch.randn_like(parameter), alpha=0.2)  # Biases and gates often start at zero.
+    for layer in tiny_model.modules():
+        # Gemma 4 leaves attention's scale to a norm's weights. Near 1 they saturate the softmax, and magnify rounding.
+        if getattr(layer, "scaling", None) == 1:
+            for weight in getattr(layer, "q_norm", torch.nn.Identity()).parameters():
+                weight.mul_(weight.shape[-1] ** -0.5)
     for mixer in filter(is_mixer, tiny_model.modules()):
         for layer in mixer.modules():
             for name in vars(layer).keys() & {"eps", "variance_epsilon"}:
@@ -92,6 +97,19 @@ def _shrink(config: PreTrainedConfig, narrow: bool, layers: int) -> PreTrainedCo
     for name in config.sub_configs:
         if getattr(config, name, None) is not None:
             _shrink(getattr(config, name), narrow, layers)
+    varying = config.per_layer_attributes or set()
+    by_layer = list(config.per_layer_config) if varying else []
+    config.per_layer_config = None
+    for each in (config, *by_layer):
+        _limit(each, narrow)
+    _drop_layers(config, layers)
+    if varying:
+        kept = enumerate(by_layer[: config.num_hidden_layers])
+        config.per_layer_config = {at: {name: getattr(each, name) for name in varying} for at, each in kept}
+    return config
+
+
+def _limit(config: PreTrainedConfig, narrow: bool) -> None:
     for pattern, limit in LIMITS.items():
         for name, value in _settings(config, pattern).items():
             setattr(config, name, min(value, type(value)(limit)))
@@ -99,8 +117,6 @@ def _shrink(config: PreTrainedConfig, narrow: bool, layers: int) -> PreTrainedCo
         setattr(config, name, min(value, 1))
     if narrow:
         _narrow(config)
-    _drop_layers(config, layers)
-    return config
 
 
 def _narrow(config: PreTrainedConfig) -> None:

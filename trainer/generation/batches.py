@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 
 from trainer.device import Rank, device_kind, gpu_memory
 from trainer.generation.engine import Request
+from trainer.hub.layer_configs import layer_configs
 
 SEQUENCES = {"cpu": 64, "cuda": 512}
 EXACT_SEQUENCES = {"cpu": 16, "cuda": 64}
@@ -32,7 +33,11 @@ def choose_limits(config: PreTrainedConfig, itemsize: int, rank: Rank, given: in
 
 def values_per_token(config: PreTrainedConfig) -> int:
     """Roughly: each layer's keys and values, and what one layer's MLP holds while the prompt goes through it."""
-    text = config.get_text_config()
+    values = [_values_if_all_were_like(layer) for layer in layer_configs(config)]
+    return sum(values) // len(values)
+
+
+def _values_if_all_were_like(text: PreTrainedConfig) -> int:
     width, layers = getattr(text, "hidden_size", 1024), getattr(text, "num_hidden_layers", 24)
     heads = getattr(text, "num_attention_heads", None)
     key_heads, head_size = getattr(text, "num_key_value_heads", heads), getattr(text, "head_dim", None)

@@ -30,6 +30,7 @@ from trainer.config.schema import ModelConfig, Recipe
 from trainer.data.tokenizer import Tokenizer, text_tokenizer
 from trainer.errors import UserError
 from trainer.hub.files import NotOpened
+from trainer.hub.layer_configs import layer_configs
 from trainer.hub.source import Source, open_source, opening, recipe_source
 from trainer.model.adapter import StoredAdapter
 from trainer.model.fresh import allocate
@@ -269,11 +270,12 @@ def _construct(args: Recipe, config_class: type[PreTrainedConfig], values: Json)
         raise args.error("model.config", f"is refused by transformers: {' '.join(str(error).split())}") from None
     keep_untied(config, values)
     text = config.get_text_config()
-    heads, key_heads = (getattr(text, f"num_{kind}_heads", None) for kind in ("attention", "key_value"))
-    if isinstance(heads, int) and isinstance(key_heads, int) and (key_heads < 1 or heads % key_heads):
-        fitting = ", ".join(str(count) for count in range(1, min(heads, 1024) + 1) if heads % count == 0)
-        problem = f"is {key_heads}, which does not divide the {heads} attention heads. Set it to one of {fitting}."
-        raise args.error(f"model.config.{'' if text is config else 'text_config.'}num_key_value_heads", problem)
+    for layer in layer_configs(config):
+        heads, key_heads = (getattr(layer, f"num_{kind}_heads", None) for kind in ("attention", "key_value"))
+        if isinstance(heads, int) and isinstance(key_heads, int) and (key_heads < 1 or heads % key_heads):
+            fitting = ", ".join(str(count) for count in range(1, min(heads, 1024) + 1) if heads % count == 0)
+            problem = f"is {key_heads}, which does not divide the {heads} attention heads. Set it to one of {fitting}."
+            raise args.error(f"model.config.{'' if text is config else 'text_config.'}num_key_value_heads", problem)
     return config
 
 

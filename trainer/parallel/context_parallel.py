@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from trainer.hub.layer_configs import layer_configs
 from trainer.parallel.group import ParallelGroup
 from trainer.parallel.plans import UnsupportedLayout
 from trainer.rng import preserved_rng, torch_generators
@@ -117,7 +118,8 @@ def plan_cp(model: nn.Module, forwards: Sequence[SplittableForward], size: int, 
     for forward in forwards:
         if reason := forward.cp_unsupported_reason:
             raise UnsupportedLayout(f"{type(forward.inner).__name__} cannot divide its tokens: {reason}")
-        heads = getattr(forward.inner.config.get_text_config(), "num_attention_heads", 0)  # Mamba has no attention.
-        if heads % (size * tensor):
+        layers = layer_configs(forward.inner.config)
+        counts = [getattr(layer, "num_attention_heads", 0) for layer in layers]  # Mamba has no attention.
+        if heads := next((count for count in counts if count % (size * tensor)), 0):
             ranks = f"{size} x {tensor} context- and tensor-parallel" if tensor > 1 else size
             raise UnsupportedLayout(f"the model has {heads} attention heads, which {ranks} ranks cannot share evenly")
