@@ -19,7 +19,7 @@ LIMITS = {
     r"(decoder_|src_|tgt_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"max_(position_embeddings|seq_len|target_positions)|n_positions": POSITIONS,
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|n_inner|d?_?ff|(q|kv)_lora_rank": 8,
-    r"projector_(in|out)put_dim|vision_output_dim": 8,
+    r"projector_(in|out)put_dim|vision_output_dim|hidden_size_per_layer_input": 8,
     r"linear_num_(key_|value_)?heads": 2,
     r"linear_(key_|value_)?head_dim": 16,
     r".*window(_size)?|local_attention|attention_chunk_size|floor_scale|log_scaling_n_floor": 4,
@@ -97,15 +97,13 @@ def _shrink(config: PreTrainedConfig, narrow: bool, layers: int) -> PreTrainedCo
     for name in config.sub_configs:
         if getattr(config, name, None) is not None:
             _shrink(getattr(config, name), narrow, layers)
-    varying = config.per_layer_attributes or set()
+    varying = sorted(config.per_layer_attributes or ())
     by_layer = list(config.per_layer_config) if varying else []
     config.per_layer_config = None
     for each in (config, *by_layer):
         _limit(each, narrow)
-    _drop_layers(config, layers)
-    if varying:
-        kept = enumerate(by_layer[: config.num_hidden_layers])
-        config.per_layer_config = {at: {name: getattr(each, name) for name in varying} for at, each in kept}
+    overrides = _drop_layers(config, layers, [{name: getattr(each, name) for name in varying} for each in by_layer])
+    config.per_layer_config = dict(enumerate(overrides)) or None
     return config
 
 
@@ -113,6 +111,8 @@ def _limit(config: PreTrainedConfig, narrow: bool) -> None:
     for pattern, limit in LIMITS.items():
         for name, value in _settings(config, pattern).items():
             setattr(config, name, min(value, type(value)(limit)))
+    if isinstance(widths := vars(config).get("intermediate_size"), list):
+        config.intermediate_size = [min(each, 8) for each in widths]
     for name, value in _settings(config, "pad_token_id|pad_index|decoder_start_token_id").items():
         setattr(config, name, min(value, 1))
     if narrow:
@@ -136,15 +136,24 @@ def _narrow(config: PreTrainedConfig) -> None:
         setattr(config, name, 2 if value >= heads else 1)
 
 
-def _drop_layers(config: PreTrainedConfig, least: int) -> None:
-    """Keep the first layers, up to where the config's lists have no new kind."""
+def _drop_layers(config: PreTrainedConfig, least: int, overrides: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Keep the first layers, up to where the config's lists have no new kind. Returns their `overrides`."""
     for name, depth in _settings(config, DEPTH).items():
         lists = {key: value for key, value in vars(config).items() if isinstance(value, list) and len(value) == depth}
         kinds = [repr(kind) for kind in zip(*lists.values(), strict=True)]
         kept = min(depth, max([least, *(kinds.index(kind) + 1 for kind in kinds)]))
-        setattr(config, name, kept)
+        rounds = 1
+        if getattr(
+            config, "num_kv_shared_layers", 0
+        ):  # Gemma's last layers use the keys of earlier ones of their kind.
+            if 2 * kept > depth:
+                continue
+            config.num_kv_shared_layers, rounds = kept, 2
+        setattr(config, name, kept * rounds)
         for key, value in lists.items():
-            setattr(config, key, value[:kept])
+            setattr(config, key, value[:kept] * rounds)
+        overrides = overrides[:kept] * rounds
+    return overrides
 
 
 def _settings(config: PreTrainedConfig, pattern: str) -> dict[str, Any]:

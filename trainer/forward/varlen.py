@@ -33,6 +33,13 @@ class VarlenMetadata:
     """Set if the model is given only some of the tokens."""
     causal: bool = True
 
+    def __getitem__(self, cuts: tuple[object, ...]) -> "VarlenMetadata":
+        """Gemma cuts its masks to the tokens whose logits are wanted, which are all."""
+        whole = (..., slice(None), slice(0, None))
+        if not isinstance(cuts, tuple) or any(cut not in whole for cut in cuts):
+            raise TypeError("it takes a part of its mask")
+        return self
+
     @property
     def reach(self) -> tuple[int, int]:
         """How many earlier and how many later tokens a query sees. -1 is all."""

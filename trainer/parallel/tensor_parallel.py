@@ -213,6 +213,8 @@ def _is_known_adapter(module: nn.Module) -> bool:
 
 
 def _check_width(name: str, layer: Any, parent: nn.Module, size: int) -> None:
+    if getattr(parent, "activation_sparsity", 0):  # Gemma 3n
+        raise UnsupportedLayout(f"the mean and the spread of all the outputs of {name} decide which of them are kept")
     count, what = layer.out_features, "outputs"
     if "Attention" in type(parent).__name__:
         head_size = getattr(parent, "head_dim", None) or getattr(parent, "head_size", None)
