@@ -2,16 +2,18 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, RwkvConfig
 
 from callbacks import Callback
 from tests.architectures import ARCHITECTURES
 from tests.generation.inputs import greedy_texts, save_policy, trainer_for
 from tests.runs import assert_identical, weights_of
-from trainer import UserError
-from trainer.generation import probe
+from tests.tasks.inputs import new_tokenizer
+from trainer import Example, UserError
+from trainer.generation import Request, probe
 from trainer.generation.sampler import Sampler
 
 CHAT = [{"role": "system", "content": "s"}, {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
@@ -76,10 +78,29 @@ def test_a_prompts_tokens_go_through_the_model_once_for_all_its_samples(trainer)
 
 def test_a_model_that_padding_would_change_gets_none(home, monkeypatch):
     model = AutoModelForCausalLM.from_pretrained(home / "policy")
-    assert probe.prove_shortcuts(model) == (True, True)
+    assert probe.prove_shortcuts(model) == (True, True, True)
     forward = type(model.model).forward
     monkeypatch.setattr(type(model.model), "forward", lambda self, attention_mask, **inputs: forward(self, **inputs))
-    assert probe.prove_shortcuts(model) == (False, True)
+    assert probe.prove_shortcuts(model) == (False, True, True)
+
+
+@pytest.mark.slow
+def test_a_model_whose_cache_mixes_a_batch_answers_one_prompt_at_a_time(home, tmp_path):
+    torch.manual_seed(0)
+    config = RwkvConfig(vocab_size=258, hidden_size=16, num_hidden_layers=2)
+    model, source = AutoModelForCausalLM.from_config(config), tmp_path / "rwkv"
+    for weight in model.parameters():  # so that the state matters
+        weight.data.normal_(std=0.5)
+    model.save_pretrained(source)
+    new_tokenizer().save_pretrained(source)
+    requests = [
+        Request(Example({"input_ids": np.array(ids)}, 3), 2, 0, 5, 5, 0.0, 1.0) for ids in ([5, 6, 7], [9, 8, 7])
+    ]
+    answers = trainer_for(tmp_path / "run", home, source).build_engine().generate(requests)
+    model = AutoModelForCausalLM.from_pretrained(source)
+    for request, samples in zip(requests, answers, strict=True):
+        alone = model.generate(torch.tensor(request.prompt["input_ids"])[None], min_new_tokens=5, max_new_tokens=5)
+        assert [each.ids for each in samples] == [alone[0, 3:].tolist()] * 2
 
 
 def test_an_answer_ends_where_the_models_positions_do(home, tmp_path):

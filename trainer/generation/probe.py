@@ -25,15 +25,19 @@ class Shortcuts(NamedTuple):
     """Whether prompts of different lengths may be in one batch."""
     shares_prompts: bool = False
     """Whether the cache of a prompt may be computed once and copied for its samples."""
+    batches: bool = True
+    """Whether sequences of one length may be in one batch. RWKV's would mix their states."""
 
 
 def prove_shortcuts(model: PreTrainedModel) -> Shortcuts:
-    """Where the trial cannot be made, there are none."""
+    """Where the trial cannot be made, there are only batches."""
     with suppress(Exception), isolated():
         tiny = build_tiny_model(_unsharded_outline(model), ordinary_attention(model))
         tiny.generation_config = GenerationConfig(decoder_start_token_id=1)
         pads = _gives_the_same(tiny, (7, 11, 3), share_prompts=False)
         lengths = (7, 11, 3) if pads else (7, 7)
+        if not pads and not _gives_the_same(tiny, lengths, share_prompts=False):
+            return Shortcuts(batches=False)
         return Shortcuts(pads, not model.config.is_encoder_decoder and _gives_the_same(tiny, lengths, True))
     return Shortcuts()
 

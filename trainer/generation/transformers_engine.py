@@ -52,6 +52,7 @@ class TransformersEngine:
     def shortcuts(self) -> Shortcuts:
         found = prove_shortcuts(self.module)
         batches = "padded batches" if found.pads else "batches of prompts of one length"
+        batches = batches if found.batches else "one answer at a time, since a batch would change them"
         logger.info(f"Generation: {batches}{', each prompt computed once' * found.shares_prompts}.")
         return found
 
@@ -93,15 +94,21 @@ class TransformersEngine:
         return done if world.rank % self.team_size == 0 else {}
 
     def _decode(self, requests: list[Request]) -> list[list[Completion]]:
+        samples = [(each, hash_seed(each.seed, number)) for each in requests for number in range(each.samples)]
+        if self.shortcuts.batches:
+            completions = iter(self._decode_together(requests, [seed for _, seed in samples]))
+        else:
+            completions = (self._decode_together([replace(each, samples=1)], [seed])[0] for each, seed in samples)
+        return [[next(completions) for _ in range(request.samples)] for request in requests]
+
+    def _decode_together(self, requests: list[Request], seeds: list[int]) -> list[Completion]:
         first, device = requests[0], self.world.device
-        seeds = [hash_seed(request.seed, number) for request in requests for number in range(request.samples)]
         sampler = Sampler(seeds, first.temperature, first.top_p, self._agree)
         inputs = self.prompt_inputs([request.prompt for request in requests for _ in range(request.samples)])
         shares = self.shortcuts.shares_prompts and not inputs and not self._depends_on_length(first)
         forget_lengths(self.module)
         with self.model.autocast():
-            completions = iter(decode(self.module, requests, sampler, device, shares, to_device(inputs, device)))
-        return [[next(completions) for _ in range(request.samples)] for request in requests]
+            return decode(self.module, requests, sampler, device, shares, to_device(inputs, device))
 
     def _kind_of(self, request: Request) -> Hashable:
         """What the requests of a batch have in common."""
