@@ -57,7 +57,8 @@ def attend_in_context(
     assert varlen.context is not None
     own_sinks = None if sinks is None else varlen.context.local_slice(sinks)
     attention = partial(attend, varlen=varlen, sinks=own_sinks, **options)
-    return varlen.context.attend(attention, query, key, value, sum(varlen.lengths))
+    # transformers' own functions return a contiguous tensor, and some models take a view of it.
+    return varlen.context.attend(attention, query, key, value, sum(varlen.lengths)).contiguous()
 
 
 def _by_example(
