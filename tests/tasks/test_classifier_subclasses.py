@@ -68,7 +68,7 @@ def test_the_first_step_is_that_of_a_plain_call(kind, home, tmp_path):
     assert ("layout" in batch) == (kind is CollatesAlone)
 
 
-def test_block_sparse_attention_is_refused_with_the_ways_out(home, tmp_path):
+def test_block_sparse_attention_is_refused_with_the_ways_out(home, tmp_path, caplog):
     config = dict(model_type="big_bird", hidden_size=16, num_attention_heads=2, num_hidden_layers=1)
 
     def build(fast_path=True, **more):
@@ -79,4 +79,6 @@ def test_block_sparse_attention_is_refused_with_the_ways_out(home, tmp_path):
     with pytest.raises(UserError, match="block-sparse attention"):
         build()
     assert build(attention_type="original_full").model.config.attention_type == "original_full"
+    assert "BigBird" not in caplog.text
     assert not build(fast_path=False).forward.packed
+    assert "a resumed run may be another run. Set model.config.attention_type: original_full" in caplog.text

@@ -160,6 +160,11 @@ def empty_model(auto_class: AutoClass, config: PreTrainedConfig, args: Recipe, k
         if not re.search("overflow|negative dimension", str(error), re.IGNORECASE):
             raise
         raise args.error(key, "has a size in its config that no tensor can have. Check model.config.") from None
+    if getattr(config, "attention_type", None) == "block_sparse":
+        logger.warning(
+            "BigBird gives up its block-sparse attention at the first short batch, until the next start, so a resumed "
+            f"run may be another run. Set {key}.config.attention_type: original_full."
+        )
     if config.name_or_path and not model.config.name_or_path and args.origin.legacy:
         logger.warning(
             f"This run never loaded the weights of {config.name_or_path}: Surefoot 0.1 began it from random ones. "
