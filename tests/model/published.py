@@ -70,12 +70,15 @@ def auto_class(model_type):
     return AutoModelForImageTextToText if model_type in IMAGE_TEXT else AutoModelForCausalLM
 
 
-def save_published(model_type, folder, dtype=torch.float32):
-    """With a tensor that transformers does not load, as for multi-token prediction, and a processor's file."""
+def save_published(model_type, folder, dtype=torch.float32, key_heads=1):
+    """With a tensor that transformers does not load, as for multi-token prediction, and a processor's file.
+
+    It has two heads. Where the type has fewer key heads than heads, it gets `key_heads`.
+    """
     problem = None
     for layers in (2, 4, 8):
         try:
-            model = _build(model_type, layers)
+            model = _build(model_type, layers, key_heads)
             break
         except Exception as error:
             problem = problem or error
@@ -201,9 +204,9 @@ def _is_causal(model):
     return torch.allclose(first.logits[0, :3], second.logits[0, :3], atol=1e-5, rtol=1e-4)
 
 
-def _build(model_type, layers):
+def _build(model_type, layers, key_heads):
     settings = next((each for names, each in SETTINGS.items() if model_type in names.split()), {})
-    config = _shrink(CONFIG_MAPPING[model_type](**copy.deepcopy(settings)), layers)
+    config = _shrink(CONFIG_MAPPING[model_type](**copy.deepcopy(settings)), layers, key_heads)
     if hasattr(config, "is_decoder"):  # as an encoder's type has it where it is published as a causal model
         config.is_decoder = True
     config = AutoConfig.for_model(**_without_dropped_layers(config.to_dict()))  # as it will be read
@@ -227,10 +230,11 @@ def _build(model_type, layers):
     return model
 
 
-def _shrink(config, layers):
+def _shrink(config, layers, key_heads):
     for name in config.sub_configs:
         if getattr(config, name, None) is not None:
-            _shrink(getattr(config, name), layers if config.get_text_config() is getattr(config, name) else 2)
+            is_text = config.get_text_config() is getattr(config, name)
+            _shrink(getattr(config, name), layers if is_text else 2, key_heads)
     for pattern, limit in LIMITS.items():
         for name, value in _numbers(config, pattern).items():
             setattr(config, name, min(value, type(value)(limit)))
@@ -246,7 +250,7 @@ def _shrink(config, layers):
         for name, value in {**widths, **_numbers(config, MIXER_HEADS)}.items():
             setattr(config, name, max(1, value * narrow // width))
         for name, value in _numbers(config, f"{HEADS}|{KEY_HEADS}").items():
-            setattr(config, name, 2 if value >= heads else 1)
+            setattr(config, name, 2 if value >= heads else key_heads)
     # The first layers, up to where the config's lists have no new kind.
     for name, depth in _numbers(config, DEPTH).items():
         lists = {key: value for key, value in vars(config).items() if isinstance(value, list) and len(value) == depth}

@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -15,9 +16,10 @@ from tests.model.published import MOST_USED, assert_same_checkpoint, load, save_
 from tests.ranks import run_on_ranks
 from tests.runs import PLAIN_SGD, count_labels, exported, recipe, records, save_model, summed_loss, train
 from tests.tasks.inputs import new_tokenizer, save_encoder, save_vision_model, write_jsonl
-from trainer import BaseTrainer, UserError
+from trainer import BaseTrainer, Example, UserError
 from trainer.cli.main import main
 from trainer.config.origin import Origin
+from trainer.generation import Request
 
 # diffllama makes some of its weights on the CPU even where the default device is the meta one.
 # pegasus freezes a weight itself, and falcon_mamba has norms whose `weight` is never used.
@@ -43,6 +45,17 @@ def test_a_type_matches_a_plain_loop_and_comes_back_whole(name, published, tmp_p
 @pytest.mark.parametrize("name", ["deepseek_v4", "llama4"])
 def test_default_lora_leaves_out_a_subclass_of_linear_that_is_no_plain_product(name, published, tmp_path):
     try_type_with_lora(name, published(name), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MOST_USED)
+def test_a_type_generates_in_a_batch_what_it_predicts_for_each_prompt_alone(name, make, published):
+    prompts = [[5, 6, 7, 8, 9, 10, 11], [20, 21, 22], list(range(30, 42))]
+    requests = [Request(Example({"input_ids": np.array(ids)}, len(ids)), 2, 0, 4, 0, 0.0, 1.0) for ids in prompts]
+    model = load(name, published(name))
+    for ids, (first, second) in zip(prompts, make(published(name)).build_engine().generate(requests), strict=True):
+        logits = model(input_ids=torch.tensor([ids + first.ids]), use_cache=False).logits[0, len(ids) - 1 : -1]
+        assert first.ids == second.ids == logits.argmax(-1).tolist()
 
 
 def test_a_source_without_weights_or_with_another_models_is_an_error(make, published, tmp_path):
