@@ -20,7 +20,8 @@ sys.stdin.read()
 def test_a_killed_process_loses_its_copy_and_a_live_one_keeps_it(store, tmp_path):
     store.put("model/config.json", b"{}")
     environment = os.environ | {"TMPDIR": str(tmp_path / "temporary"), "PYTHONPATH": str(Path(__file__).parents[2])}
-    (just_made := tmp_path / "temporary/surefoot-copies-notlocked").mkdir()
+    (other_nodes := tmp_path / "temporary/surefoot-copies-notlocked").mkdir()
+    (other_nodes / ".locked-on-another-node").touch()
     with ExitStack() as processes:
 
         def start():
@@ -33,5 +34,5 @@ def test_a_killed_process_loses_its_copy_and_a_live_one_keeps_it(store, tmp_path
         killed.wait()
         assert of_killed.exists()
         _, of_next = start()
-        assert [each.exists() for each in (of_live, of_killed, of_next, just_made)] == [True, False, True, True]
-    assert list((tmp_path / "temporary").glob("surefoot-*")) == [just_made]
+        assert [each.exists() for each in (of_live, of_killed, of_next, other_nodes)] == [True, False, True, True]
+    assert list((tmp_path / "temporary").glob("surefoot-*")) == [other_nodes]

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import shutil
+import socket
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -112,15 +113,17 @@ def _downloader(bucket: Bucket, objects: dict[str, Object], folder: Path) -> Cal
 
 @functools.cache
 def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
-    """It is locked before anything is put in. So one that is filled and not locked is a killed process's, and goes."""
+    """It is locked and then marked. So one that is marked and not locked is a killed process's, and goes."""
+    mark = f".locked-on-{socket.gethostname()}"  # On a shared disk, another node's lock may not show.
     for other in Path(tempfile.gettempdir()).glob(f"{COPIES}*"):
         with suppress(OSError):
-            if any(other.iterdir()):
+            if (other / mark).exists():
                 os.close(_lock(other))
                 atomic.discard_copy(other)
     own = tempfile.TemporaryDirectory(prefix=COPIES, ignore_cleanup_errors=True)
     with suppress(OSError):  # Where there are no locks, nothing is cleared away either.
         _lock(Path(own.name))
+        Path(own.name, mark).touch()
     return own
 
 
