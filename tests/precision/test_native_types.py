@@ -19,6 +19,7 @@ from tests.ranks import run_on_ranks
 from tests.runs import PLAIN_SGD, count_labels, exported, recipe, records, summed_loss, write_rows
 from tests.tasks.inputs import new_tokenizer, write_jsonl
 from trainer import build_trainer
+from trainer.model.precision import plan_precision
 
 BF16 = torch.bfloat16
 ROUTER = "model.layers.1.mlp.gate.weight"
@@ -66,6 +67,16 @@ def test_a_translation_model_with_a_table_of_positions_trains(tmp_path):
         changes = dict(trainer="seq2seq", model__tokenizer=None, train__precision=precision)
         build_trainer(recipe(tmp_path / precision, data, tmp_path / "source", **changes)).train()
     assert records(tmp_path / "bf16")[0]["loss"] == pytest.approx(records(tmp_path / "fp32")[0]["loss"], abs=0.02)
+
+
+def test_neither_an_embedding_that_is_built_in_fp32_nor_a_towers_stored_type_widens_a_weight():
+    sizes = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, dtype="float32")
+    text = dict(sizes, vocab_size=64, num_key_value_heads=1, head_dim=16)
+    nested = hf.T5Gemma2Config(encoder=dict(text_config=text, vision_config=sizes), decoder=text)
+    with torch.device("meta"):
+        models = hf.T5Gemma2ForConditionalGeneration(nested), hf.ReformerForMaskedLM(hf.ReformerConfig())
+    for model in models:
+        assert plan_precision(model, BF16).computed_narrow == dict(model.named_parameters()).keys()
 
 
 def train_each(recipes):

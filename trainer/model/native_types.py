@@ -5,11 +5,12 @@ import re
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from trainer.rng import preserved_rng
 
 PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save\.\w+)(?=\.)")
+IN_A_BLOCK = re.compile(r"\.\d+\.")
 
 
 class NativeTypes:
@@ -39,12 +40,23 @@ def _built_in(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.dty
         return {}
     try:
         with torch.device("meta"), preserved_rng(gpu=False):
-            outline = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype, attn_implementation="eager")
+            config = _without_types(copy.deepcopy(model.config))
+            outline = type(model)._from_config(config, dtype=dtype, attn_implementation="eager")
     except Exception:
         return {}
-    tensors = (*outline.named_parameters(), *outline.named_buffers())
+    # An embedding in fp32, as Reformer's, would hand fp32 activations to the blocks.
+    weights = (each for each in outline.named_parameters() if IN_A_BLOCK.search(each[0]))
     # `torch.FloatTensor`, as in XLNet, heeds neither the device nor the type, and means nothing by that.
-    return {name: tensor.dtype for name, tensor in tensors if tensor.is_meta}
+    return {name: tensor.dtype for name, tensor in (*weights, *outline.named_buffers()) if tensor.is_meta}
+
+
+def _without_types(config: PreTrainedConfig) -> PreTrainedConfig:
+    """transformers would build a tower within a tower in the type that its files have."""
+    config.dtype = None
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            _without_types(part)
+    return config
 
 
 class NarrowTable:
