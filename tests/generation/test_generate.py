@@ -87,10 +87,10 @@ def test_a_model_that_padding_would_change_gets_none(home, monkeypatch):
 @pytest.mark.slow
 def test_a_model_whose_cache_mixes_a_batch_answers_one_prompt_at_a_time(home, tmp_path):
     torch.manual_seed(0)
-    config = RwkvConfig(vocab_size=258, hidden_size=16, num_hidden_layers=2)
+    config = RwkvConfig(vocab_size=258, hidden_size=256, num_hidden_layers=2)
     model, source = AutoModelForCausalLM.from_config(config), tmp_path / "rwkv"
     for weight in model.parameters():  # so that the state matters
-        weight.data.normal_(std=0.5)
+        weight.data.normal_(std=0.2)
     model.save_pretrained(source)
     new_tokenizer().save_pretrained(source)
     requests = [

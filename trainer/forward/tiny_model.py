@@ -27,7 +27,7 @@ LIMITS = {
     r"attn_logit_softcapping": 1.0,
 }
 DEPTH = r"num_(hidden_|decoder_)?layers|n_layers?|(en|de)coder_layers|depth"
-WIDTH = r"hidden_size|d_model|n_embd|embed_dim|word_embed_proj_dim"
+WIDTH = r"(attention_)?hidden_size|d_model|n_embd|embed_dim|word_embed_proj_dim"
 HEADS = r"(num|decoder)_attention_heads|n_heads?|num_heads"
 KEY_HEADS = r"num_(key_value|kv)_heads"
 MIXER_HEADS = r"mamba_(n|num)_heads|n_mamba_heads"
