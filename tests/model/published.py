@@ -137,9 +137,12 @@ def try_type_with_lora(model_type, source, work):
     adapted = peft.PeftModel.from_pretrained(model, work / "lora/hf/step_1")
     model = adapted.get_base_model().train()
     after = sum(summed_loss(model, row) for row in rows[2:]).item() / count_labels(rows[2:])
-    assert _peft_loads_its_own(adapted, work / "own"), NOT_FOR_PEFT
-    assert after != before, "the adapter changes nothing"
-    torch.testing.assert_close(records(work / "lora")[1]["loss"], after, atol=1e-4, rtol=1e-4)
+    try:
+        assert after != before, "the adapter changes nothing"
+        torch.testing.assert_close(records(work / "lora")[1]["loss"], after, atol=1e-4, rtol=1e-4)
+    except AssertionError:
+        assert _peft_loads_its_own(adapted, work / "own"), NOT_FOR_PEFT
+        raise
 
 
 def _peft_loads_its_own(adapted, folder):
