@@ -50,8 +50,9 @@ def test_training_matches_a_plain_loop(home, tmp_path, ranks):
         for name, layout in layouts.items()
     ]
     results = train_each(recipes) if ranks == 1 else run_on_ranks(ranks, train_each, recipes)[0]
+    expected = plain_loop(home / "policy", rows, 4)
     for name, weights in zip(layouts, results, strict=True):
-        assert_matches(tmp_path / name, weights, plain_loop(home / "policy", rows, 4))
+        assert_matches(tmp_path / name, weights, expected)
 
 
 def train_each(recipes):

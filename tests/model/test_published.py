@@ -198,7 +198,8 @@ def test_sharded_ranks_train_the_text_and_weight_decay_spares_the_tower(publishe
 def test_a_model_that_takes_a_view_of_its_attention_divides_its_tokens(published, rows, tmp_path):
     args = recipe(tmp_path / "run", tmp_path / "rows.jsonl", published("afmoe"), **PLAIN_SGD, parallel__context=2)
     run_on_ranks(2, train_sharded, args)
-    loss = sum(summed_loss(load("afmoe", published("afmoe")), row) for row in rows[:4]) / count_labels(rows[:4])
+    model = load("afmoe", published("afmoe"))
+    loss = sum(summed_loss(model, row) for row in rows[:4]) / count_labels(rows[:4])
     assert records(tmp_path / "run")[0]["loss"] == pytest.approx(loss.item(), abs=1e-4)
 
 

@@ -10,7 +10,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from trainer.forward.experts import expert_layers, experts_per_token
 from trainer.forward.mixers import is_mixer
-from trainer.hub.layer_configs import layer_configs
 
 # These read the same input as their siblings, so that training one asks for no gradient of another's input.
 SIDE_BY_SIDE = re.compile(r"\b(q|k|v|gate|up)_proj\b|\bin_proj_")
@@ -109,7 +108,7 @@ class FlopCounter:
     def _count_attention(self, module: Any, needs_gradient: bool, side: Side) -> None:
         config, window, index = self._config, None, getattr(module, "layer_idx", None)
         if config is not None and config.is_heterogeneous:
-            config = layer_configs(config)[index or 0]
+            config = config.per_layer_config[index or 0]
         if isinstance(module, nn.MultiheadAttention):
             width = 2 * module.embed_dim
         elif heads := getattr(config, "num_attention_heads", None):

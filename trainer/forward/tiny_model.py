@@ -143,9 +143,8 @@ def _drop_layers(config: PreTrainedConfig, least: int, overrides: list[dict[str,
         kinds = [repr(kind) for kind in zip(*lists.values(), strict=True)]
         kept = min(depth, max([least, *(kinds.index(kind) + 1 for kind in kinds)]))
         rounds = 1
-        if getattr(
-            config, "num_kv_shared_layers", 0
-        ):  # Gemma's last layers use the keys of earlier ones of their kind.
+        # Gemma's last layers use the keys of earlier ones of their kind.
+        if getattr(config, "num_kv_shared_layers", 0):
             if 2 * kept > depth:
                 continue
             config.num_kv_shared_layers, rounds = kept, 2
